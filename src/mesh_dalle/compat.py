@@ -1,0 +1,41 @@
+"""TensorFlow and Mesh-TensorFlow, loaded quietly. The only place that patches either."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def _silenced_stderr() -> Iterator[None]:
+    # TensorFlow's C++ libraries report missing GPU drivers before they read any log level.
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+with _silenced_stderr(), warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    import tensorflow as tf2
+    from tensorflow.python.framework import ops as _ops
+
+    logging.getLogger("tensorflow").setLevel(logging.CRITICAL)
+    # Mesh-TensorFlow 0.1.21 looks for this where TensorFlow kept it until 2.13.
+    _ops.register_tensor_conversion_function = tf2.register_tensor_conversion_function
+    import mesh_tensorflow as mtf
+    import tensorflow.compat.v1 as tf
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
+    from tensorflow_estimator.python.estimator.api._v1 import estimator
+
+# TPUEstimator calls the model_fn inside a loop, where version 2 control flow cannot create variables.
+tf.disable_control_flow_v2()
+
+__all__ = ["estimator", "mtf", "tf", "tf2", "xla_ops"]

@@ -1,0 +1,1 @@
+"""Captioned images to TFRecords, and TFRecords to batches."""

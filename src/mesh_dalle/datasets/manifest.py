@@ -1,0 +1,57 @@
+"""`manifest.json`: what a finished dataset or token cache holds. It is written last, so it also marks the end."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mesh_dalle import storage
+from mesh_dalle.errors import UserError
+
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+
+Split = Literal["train", "eval"]
+
+
+class Shard(BaseModel):
+    file: str  # relative to the manifest
+    records: int
+    bytes: int
+    sha256: str
+
+
+class TokenizerInfo(BaseModel):
+    name: str
+    vocab_size: int  # with the padding token, which is the last id
+    fingerprint: str
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["images", "tokens"] = "images"
+    image_size: int
+    tokenizer: TokenizerInfo | None  # None for images without captions
+    shards: dict[Split, list[Shard]]
+    vae_fingerprint: str | None = None  # token caches only
+    build: dict[str, Any] = {}  # settings and counts, for people to read
+
+    def records(self, split: Split) -> int:
+        return sum(shard.records for shard in self.shards.get(split, []))
+
+    def write(self, folder: str) -> None:
+        storage.write_json(storage.join(folder, FILE_NAME), self.model_dump())
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    path = storage.join(folder, FILE_NAME)
+    if not storage.exists(path):
+        return None
+    content = storage.read_json(path)
+    if not isinstance(content, dict) or "format_version" not in content:
+        return None  # another tool's file of the same name
+    if content["format_version"] != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {content['format_version']}. Upgrade mesh-dalle to read it.")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged ({error.errors()[0]['msg']}). Build the dataset again.") from error

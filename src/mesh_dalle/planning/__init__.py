@@ -1,0 +1,1 @@
+"""What a training step costs on a TPU, from the TPU compiler, without a TPU."""

@@ -1,0 +1,1 @@
+"""From a config to checkpoints: meshes, model functions, the estimator and the run directory."""
