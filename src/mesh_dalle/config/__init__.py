@@ -1,0 +1,1 @@
+"""Configs: their keys, how they are found and read, and the mesh that one asks for. No TensorFlow."""

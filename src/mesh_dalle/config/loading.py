@@ -1,0 +1,165 @@
+"""Finds a config, applies `--set`, and explains what is wrong with it."""
+
+import difflib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from mesh_dalle import bundle
+from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.config.schema import Config, DalleConfig, DatasetConfig, VaeConfig
+from mesh_dalle.console import warn
+from mesh_dalle.errors import UserError
+
+MAX_BYTES = 2**20
+_OTHER_SPELLINGS = {"use_bf16": "bf_16", "input_channels": "n_channels"}
+_MEANINGLESS_IN_A_VAE = ("dim", "hidden_dim", "num_layers")
+_KINDS: dict[str, type[Config]] = {"vae": VaeConfig, "dalle": DalleConfig}
+_warned: set[str] = set()
+
+C = TypeVar("C", bound=Config)
+
+
+def _find(name_or_path: str) -> Path | None:
+    if "://" in name_or_path:
+        return None
+    places = [Path(name_or_path).expanduser()]
+    for folder in (Path("configs"), bundle.CONFIGS):
+        places += [folder / f"{name_or_path}.json", folder / name_or_path]
+    return next((place for place in places if place.is_file()), None)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for key, value in pairs:
+        if keys.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given twice, with different values")
+    return keys
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
+    try:
+        keys = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()[:80]
+        raise UserError(
+            f"{path}, line {error.lineno}, is not valid JSON ({error.msg}): {line}\n"
+            "JSON has straight double quotes, no comments and no comma before a closing bracket. Write paths with /."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}.") from error
+    if not isinstance(keys, dict):
+        raise UserError(f"{path} must hold one JSON object, in braces.")
+    for spelling, key in _OTHER_SPELLINGS.items():
+        if spelling in keys and keys.setdefault(key, keys[spelling]) != keys.pop(spelling):
+            raise UserError(f"{path}: {spelling} is another spelling of {key}, and they disagree. Keep one.")
+    return keys
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    changes = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set {override}: write it as KEY=VALUE, such as --set dataset.image_size=64.")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        changes[_OTHER_SPELLINGS.get(key.strip(), key.strip())] = value
+    return changes
+
+
+def _changed(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    keys = dict(keys)
+    for key, value in changes.items():
+        group, dot, rest = key.partition(".")
+        inner = keys.get(group, {})
+        if dot and not isinstance(inner, dict):
+            raise UserError(f"Cannot set {key}: {group} does not hold other keys.")
+        keys[group] = _changed(inner, {rest: value}) if dot else value
+    return keys
+
+
+def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        known = [*kind.model_fields, *(f"dataset.{name}" for name in DatasetConfig.model_fields)]
+        near = difflib.get_close_matches(key.lower(), known, n=1)
+        return f"{key}: unknown key. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
+    if problem["type"] == "missing":
+        return f"{key}: missing. Add it, or pass --set {key}=VALUE."
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "model_type":
+        message = "Input should be an object, in braces"
+    return f"{key}: {message}, not {json.dumps(problem['input'])[:80]}." if key else message
+
+
+def _validate(kind: type[C], keys: Mapping[str, Any], source: str) -> C:
+    try:
+        return kind.model_validate(keys)  # type: ignore[return-value]
+    except ValidationError as error:
+        problems = [_explain(p, kind) for p in error.errors() if p["type"] != "default_factory_not_called"]
+        raise UserError("\n  ".join([f"in {source}:", *problems])) from None
+
+
+def parse_config(keys: Mapping[str, Any], source: str) -> Config:
+    model_type = keys.get("model_type", "dalle" if {"n_embd", "n_layers", "vae_model"} & keys.keys() else "vae")
+    if model_type not in tuple(_KINDS):
+        raise UserError(f'in {source}: model_type must be "vae" or "dalle", not {json.dumps(model_type)}.')
+    ignored = [key for key in _MEANINGLESS_IN_A_VAE if key in keys and model_type == "vae"]
+    if ignored and source not in _warned:
+        _warned.add(source)
+        warn(f"{source}: ignoring {', '.join(ignored)}; convblocks sets the size of a VAE.")
+    config = _validate(_KINDS[model_type], {key: value for key, value in keys.items() if key not in ignored}, source)
+    choose_mesh(config, None)
+    return config
+
+
+def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
+    path = _find(name_or_path)
+    if path is None:
+        shipped = ", ".join(sorted(file.stem for file in bundle.CONFIGS.glob("*.json")))
+        raise UserError(f"No config {name_or_path!r}. Give a local JSON file, a name in configs/, or one of {shipped}.")
+    return parse_config(_changed(_read(path), parse_overrides(overrides)), name_or_path)
+
+
+def replace(config: C, changes: Mapping[str, Any]) -> C:
+    """A checked copy with other values for some dotted keys."""
+    return _validate(type(config), _changed(config.to_json(), changes), "the config")
+
+
+def fill(config: C, facts: Mapping[str, int], origin: str) -> C:
+    """Sets the sizes that were left at 0 to what `origin` says, and refuses typed ones that disagree with it."""
+    typed = config.flat()
+    for key, fact in facts.items():
+        if typed[key] not in (0, fact):
+            raise UserError(f"{key} is {typed[key]} in the config, but {fact} in {origin}. Remove it, or correct it.")
+    return replace(config, facts)
+
+
+def fit_to_vae(config: DalleConfig, vae: VaeConfig) -> DalleConfig:
+    facts = {
+        "image_vocab_size": vae.num_tokens,
+        "image_grid": vae.image_grid,
+        "dataset.image_size": vae.dataset.image_size,
+    }
+    known = {key: fact for key, fact in facts.items() if fact}
+    return replace(fill(config, known, f"the VAE ({config.vae_model})"), {"n_channels": vae.n_channels})
+
+
+def vae_config_of(config: DalleConfig) -> VaeConfig | None:
+    """The config that `vae_model` names; None if it is not a config, and so stands for a run's folder."""
+    if _find(config.vae_model) is None:
+        return None
+    vae = load_config(config.vae_model)
+    if not isinstance(vae, VaeConfig):
+        raise UserError(f"vae_model: {config.vae_model} is a DALL-E config. Name a VAE's config or run folder.")
+    return vae
