@@ -1,0 +1,134 @@
+"""Image files to square 8-bit RGB pictures, as a viewer shows them."""
+
+import io
+import warnings
+from typing import Literal
+
+import cv2
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from mesh_dalle import storage
+from mesh_dalle.errors import UserError
+
+MAX_PIXELS = 175_000_000  # just under the point where Pillow itself refuses
+WHITE = (255, 255, 255)
+
+Colour = tuple[int, int, int]
+Fit = Literal["crop", "pad"]
+
+# Naming them keeps out the formats that Pillow hands to other programs, such as PostScript.
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000")
+_JPEG_OPTIONS = (cv2.IMWRITE_JPEG_QUALITY, 95)
+_EXIF_ORIENTATION = 0x0112
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class BadImage(Exception):
+    """`reason` is one of a few phrases, for counting; `detail` is about this file."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason, self.detail = reason, detail
+
+
+def square(file: str | bytes, size: int, fit: Fit = "crop", background: Colour = WHITE) -> np.ndarray:
+    """uint8 [size, size, 3] from a local path or a file's bytes. Raises BadImage."""
+    image = _decode(file, size, background)
+    width, height = image.size
+    if fit == "crop":
+        side = min(width, height)
+        left, top = (width - side) // 2, (height - side) // 2
+        return _resize(image.crop((left, top, left + side, top + side)), size, size)
+    width, height = (max(1, round(length * size / max(image.size))) for length in image.size)
+    left, top = (size - width) // 2, (size - height) // 2
+    padded = np.full((size, size, 3), background, np.uint8)
+    padded[top : top + height, left : left + width] = _resize(image, width, height)
+    return padded
+
+
+def load_image(path: str, size: int) -> np.ndarray:
+    """uint8 [size, size, 3], centre-cropped."""
+    if not storage.exists(path) or storage.is_folder(path):
+        raise UserError(f"There is no image file at {path}.")
+    try:
+        return square(storage.read_bytes(path), size).copy()
+    except BadImage as error:
+        raise UserError(f"Cannot use {path} ({error}).") from error
+
+
+def encode(pixels: np.ndarray, image_format: str) -> bytes:
+    """A `png` or `jpeg` file of an RGB picture."""
+    options = _JPEG_OPTIONS if image_format == "jpeg" else ()
+    return cv2.imencode(f".{image_format}", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1].tobytes()
+
+
+def _decode(file: str | bytes, size: int, background: Colour) -> Image.Image:
+    too_large = BadImage("oversized image", f"more than {MAX_PIXELS:,} pixels")
+    try:
+        with (
+            warnings.catch_warnings(),
+            open(file, "rb") if isinstance(file, str) else io.BytesIO(file) as stream,
+        ):
+            warnings.simplefilter("ignore")  # about odd metadata, and sizes under our limit
+            image: Image.Image = Image.open(stream, formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes several times faster at 1/2 to 1/8 scale
+            image.load()
+            return _flattened(_eight_bit(_upright(image)), background)
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
+        raise BadImage("unreadable image", f"damaged, or not one of {', '.join(_FORMATS)}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # on a damaged file, Pillow's decoders raise a dozen kinds
+        raise BadImage(
+            "truncated image" if "truncated" in str(error).lower() else "unreadable image", str(error)
+        ) from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # ImageOps.exif_transpose also writes the metadata back, which fails on tags that some cameras leave.
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    except (SyntaxError, ValueError):  # viewers show a picture whose metadata is broken
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and floating-point grey instead of scaling it."""
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image)
+    scale = 255 if image.mode == "F" else 255 / 65535
+    grey = Image.fromarray(np.nan_to_num(values.astype(np.float32) * scale).clip(0, 255).round().astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
+
+
+def _flattened(image: Image.Image, background: Colour) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    flat, layer = Image.new("RGB", image.size, background), image.convert("RGBA")
+    flat.paste(layer, mask=layer)
+    return flat
+
+
+def _resize(image: Image.Image, width: int, height: int) -> np.ndarray:
+    # Of OpenCV's filters only INTER_AREA is antialiased, and it is blocky when it enlarges.
+    shrinking = width <= image.width and height <= image.height
+    return cv2.resize(
+        np.asarray(image), (width, height), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_CUBIC
+    )

@@ -1,0 +1,158 @@
+"""Text to token ids: a BPE trained on the captions, or any Hugging Face tokenizer."""
+
+import hashlib
+import json
+import os
+import random
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from mesh_dalle import storage
+from mesh_dalle.errors import UserError
+
+FILE_NAME = "tokenizer.json"
+
+_HUB_NAMES = {"gpt2": "openai-community/gpt2"}
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f]")
+_INVISIBLE_CHARACTERS = re.compile("[\u200b\ufeff\ud800-\udfff]")  # zero-width spaces, and halves of a cut emoji
+# Its ids tell apart tokenizers that share a vocabulary but differ in case folding, accents or word splitting.
+_PROBE = "A Café's 12 naïve RED-cats, ﬁne (猫)!"
+
+
+def clean_caption(text: str) -> str:
+    """One line with single spaces, and accents composed the same way whichever system typed them."""
+    text = _CONTROL_CHARACTERS.sub(" ", _INVISIBLE_CHARACTERS.sub("", text))
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+class Tokenizer:
+    """Plain tokenisation: nothing is added, padded or cut. Its last id is for padding, and no text produces it."""
+
+    def __init__(self, definition: str) -> None:
+        """`definition` is the text of a tokenizer.json."""
+        self._definition = definition
+        self._backend: Any = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # so "<|endoftext|>" in a caption is spelt out as text
+        if self.is_bpe:
+            self._backend.model.dropout = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._definition,)  # the library's own pickle forgets encode_special_tokens
+
+    @classmethod
+    def train(cls, captions: Iterable[str], vocab_size: int) -> "Tokenizer":
+        """A lower-casing byte-level BPE of at most `vocab_size` ids, padding included."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.normalizer = normalizers.Lowercase()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)  # a word is the same first or later
+        backend.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        trainer = trainers.BpeTrainer(vocab_size=vocab_size - 1, initial_alphabet=alphabet, show_progress=False)
+        backend.train_from_iterator(map(clean_caption, captions), trainer)
+        return cls(backend.to_str())
+
+    @classmethod
+    def load(cls, folder: str) -> "Tokenizer":
+        """The tokenizer saved with a dataset or a run."""
+        return cls._read(storage.join(folder, FILE_NAME))
+
+    @classmethod
+    def _read(cls, path: str) -> "Tokenizer":
+        if not storage.exists(path):
+            raise UserError(f"{path} is missing. Copy it from the dataset, or build the dataset again.")
+        content = storage.read_bytes(path)
+        try:
+            return cls(content.decode("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path} is damaged or not a tokenizer ({error}). Restore it from a copy.") from error
+
+    @classmethod
+    def named(cls, name_or_path: str) -> "Tokenizer":
+        """`gpt2`, a name on the Hugging Face Hub, a folder or a tokenizer.json."""
+        if storage.exists(storage.join(name_or_path, FILE_NAME)):
+            return cls.load(name_or_path)
+        if storage.exists(name_or_path) and not storage.is_folder(name_or_path):
+            return cls._read(name_or_path)
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that PyTorch is absent
+        from transformers import AutoTokenizer
+
+        try:
+            fetched = AutoTokenizer.from_pretrained(_HUB_NAMES.get(name_or_path, name_or_path), trust_remote_code=False)
+            return cls(fetched.backend_tokenizer.to_str())
+        except Exception as error:  # the hub, its HTTP client and the converters each have their own
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(
+                f"Cannot load the tokenizer {name_or_path!r} ({reason}). "
+                "Give a Hugging Face name (which needs the network once), a folder or a tokenizer.json."
+            ) from error
+
+    def save(self, folder: str) -> None:
+        storage.write_bytes(storage.join(folder, FILE_NAME), self._definition.encode())
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode(clean_caption(text), add_special_tokens=False).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Padding is left out."""
+        known = [int(token) for token in ids if 0 <= token < self.vocab_size - 1]
+        return self._backend.decode(known, skip_special_tokens=False).strip()
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 2
+
+    @cached_property
+    def fingerprint(self) -> str:
+        content = [sorted(self._backend.get_vocab().items()), list(self._merge_ranks), self.encode(_PROBE)]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    @property
+    def is_bpe(self) -> bool:
+        return isinstance(self._backend.model, models.BPE)
+
+    def encode_with_dropout(self, text: str, dropout: float, rng: random.Random) -> list[int]:
+        """BPE dropout (Provilkov et al., 2020), which the library has too, but without a seed."""
+        encoding = self._backend.encode(clean_caption(text), add_special_tokens=False)
+        words: dict[int, list[str]] = {}
+        for word, token in zip(encoding.word_ids, encoding.ids, strict=True):
+            words.setdefault(word, []).append(self._backend.id_to_token(token))
+        pieces = (piece for tokens in words.values() for piece in self._merge(self._unmerge(tokens), dropout, rng))
+        return [self._backend.token_to_id(piece) for piece in pieces]
+
+    def _unmerge(self, tokens: Iterable[str]) -> list[str]:
+        return [
+            p for token in tokens for p in (self._unmerge(self._halves[token]) if token in self._halves else [token])
+        ]
+
+    def _merge(self, pieces: list[str], dropout: float, rng: random.Random) -> list[str]:
+        """Each round leaves out every possible merge with probability `dropout`, and applies the best of the rest."""
+        ranks = self._merge_ranks
+        while kept := [(ranks[p], i) for i, p in enumerate(pairwise(pieces)) if p in ranks and rng.random() >= dropout]:
+            _, at = min(kept)
+            pieces[at : at + 2] = [self._joined(pieces[at], pieces[at + 1])]
+        return pieces
+
+    def _joined(self, left: str, right: str) -> str:
+        return left + right.removeprefix(self._model.get("continuing_subword_prefix") or "")
+
+    @cached_property
+    def _model(self) -> dict[str, Any]:
+        return json.loads(self._definition)["model"]
+
+    @cached_property
+    def _merge_ranks(self) -> dict[tuple[str, ...], int]:
+        merges = self._model.get("merges", [])  # "a b" in older files, ["a", "b"] in newer ones
+        return {tuple(pair.split(" ") if isinstance(pair, str) else pair): rank for rank, pair in enumerate(merges)}
+
+    @cached_property
+    def _halves(self) -> dict[str, tuple[str, ...]]:
+        return {self._joined(*pair): pair for pair in self._merge_ranks}
