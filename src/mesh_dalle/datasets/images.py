@@ -6,7 +6,7 @@ from typing import Literal
 
 import cv2
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageColor, UnidentifiedImageError
 
 from mesh_dalle import storage
 from mesh_dalle.errors import UserError
@@ -38,6 +38,14 @@ class BadImage(Exception):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
         self.reason, self.detail = reason, detail
+
+
+def parse_colour(text: str) -> Colour:
+    try:
+        red, green, blue = ImageColor.getrgb(text)[:3]
+    except ValueError as error:
+        raise UserError(f"{text!r} is not a colour. Give a name such as black, or '#rrggbb' in quotes.") from error
+    return red, green, blue
 
 
 def square(file: str | bytes, size: int, fit: Fit = "crop", background: Colour = WHITE) -> np.ndarray:
@@ -72,7 +80,6 @@ def encode(pixels: np.ndarray, image_format: str) -> bytes:
 
 
 def _decode(file: str | bytes, size: int, background: Colour) -> Image.Image:
-    too_large = BadImage("oversized image", f"more than {MAX_PIXELS:,} pixels")
     try:
         with (
             warnings.catch_warnings(),
@@ -86,7 +93,7 @@ def _decode(file: str | bytes, size: int, background: Colour) -> Image.Image:
             image.load()
             return _flattened(_eight_bit(_upright(image)), background)
     except Image.DecompressionBombError as error:
-        raise too_large from error
+        raise BadImage("oversized image", f"more than {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise BadImage("unreadable image", f"damaged, or not one of {', '.join(_FORMATS)}") from error
     except MemoryError:

@@ -1,0 +1,61 @@
+"""`mesh-dalle inspect`."""
+
+import argparse
+import json
+from typing import Any
+
+from mesh_dalle import storage
+from mesh_dalle.console import say, warn
+
+_SHARES = {"min": 0.0, "median": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DIR", help="a folder that build-dataset wrote")
+    parser.add_argument("--sheet", metavar="FILE", help="where to write the contact sheet, a PNG (default: in DIR)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from mesh_dalle import sheets
+    from mesh_dalle.datasets.inspection import inspect_dataset
+    from mesh_dalle.datasets.workspace import SHEET_FILE
+
+    folder = storage.absolute(args.dataset)
+    found = inspect_dataset(folder)
+    manifest = found.manifest
+    sheet: str | None = args.sheet or storage.join(folder, SHEET_FILE)
+    try:
+        picture = sheets.contact_sheet(found.pictures, found.captions, columns=8)
+        storage.write_bytes(str(sheet), sheets.png_bytes(picture))
+    except OSError as error:  # a shared dataset is often read-only, and the verdict still stands
+        warn(f"Cannot write {sheet} ({error.strerror}). Pass --sheet to put it elsewhere.")
+        sheet = None
+    lengths = {name: found.length_at(share) for name, share in _SHARES.items()} if found.caption_lengths else None
+    report = {
+        "records": {split: manifest.records(split) for split in manifest.shards},
+        "shards": {split: len(shards) for split, shards in manifest.shards.items()},
+        "bytes": sum(shard.bytes for shards in manifest.shards.values() for shard in shards),
+        "image_size": manifest.image_size,
+        "tokenizer": manifest.tokenizer.model_dump() if manifest.tokenizer else None,
+        "captions": found.caption_lengths.total(),
+        "caption_tokens": lengths,
+        "rows_skipped": manifest.build.get("rows_skipped", 0),
+        "contact_sheet": sheet,
+    }
+    print(json.dumps(report) if args.json else _as_text(report))
+    say("Every record is sound." + (f" Wrote {sheet}: check that the captions fit the pictures." if sheet else ""))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    size, tokenizer, lengths = report["image_size"], report["tokenizer"], report["caption_tokens"]
+    lines = {
+        split: f"{count:,} records, {report['shards'][split]:,} shards" for split, count in report["records"].items()
+    }
+    lines["images"] = f"{size}x{size}, {report['bytes'] / 1e6:,.1f} MB"
+    lines["captions"] = f"{report['captions']:,}"
+    if tokenizer and lengths:
+        lines["tokenizer"] = f"{tokenizer['name']}, {tokenizer['vocab_size']:,} ids"
+        lines["tokens a caption"] = ", ".join(f"{name} {length}" for name, length in lengths.items())
+    lines["rows skipped"] = f"{report['rows_skipped']:,}"
+    return "\n".join(f"{label:<18}{value}" for label, value in lines.items())

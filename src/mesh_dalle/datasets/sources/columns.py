@@ -1,0 +1,51 @@
+"""Which of a table's columns, or an object's keys, hold the image and the captions."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from mesh_dalle.datasets.settings import SourceOptions
+
+# Best first, and spelt as `_plain` leaves them. A URL column is found only so that it can be explained.
+_IMAGE_NAMES = (
+    *("imagepath", "filename", "filepath", "imagefilename", "imagefile", "imagename", "image", "imgpath", "img"),
+    *("path", "file", "imageurl", "url"),
+)
+_CAPTION_NAMES = ("caption", "captions", "text", "prompt", "comment", "description", "sentence", "alttext", "title")
+
+
+class Columns(NamedTuple):
+    image: int
+    captions: tuple[int, ...]
+
+
+class NoColumn(Exception):
+    """The message says which is missing, and the option that names it."""
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _find(names: Sequence[str], role: str, chosen: str | None, usual: Sequence[str]) -> int:
+    plain = [_plain(name) for name in names]
+    for wanted in usual if chosen is None else [_plain(chosen)]:
+        if wanted in plain:
+            return plain.index(wanted)
+    missing = f"{role} column" if chosen is None else f"column {chosen!r}"
+    raise NoColumn(f"no {missing} among {', '.join(repr(name[:40]) for name in names[:20])}: pass --{role}-column")
+
+
+def image_column(names: Sequence[str], options: SourceOptions) -> int:
+    return _find(names, "image", options.image_column, _IMAGE_NAMES)
+
+
+@lru_cache(maxsize=64)
+def find_columns(names: tuple[str, ...], options: SourceOptions) -> Columns:
+    """Case, spaces, hyphens and underscores do not matter."""
+    image = image_column(names, options)
+    if options.no_captions:
+        return Columns(image, ())
+    wanted = options.caption_columns or (None,)
+    return Columns(image, tuple(_find(names, "caption", chosen, _CAPTION_NAMES) for chosen in wanted))

@@ -1,0 +1,61 @@
+"""WebDataset tars, as img2dataset also writes them: neighbouring members with one key make a sample."""
+
+import os
+import tarfile
+from collections.abc import Iterator
+from itertools import groupby
+
+from mesh_dalle.datasets.settings import SourceOptions
+from mesh_dalle.datasets.sources.rows import Location, Problem, Row, is_image_name
+from mesh_dalle.datasets.sources.text import with_caption_file
+
+_CAPTION_EXTENSIONS = ("txt", "text", "caption")
+
+
+def read(path: str, options: SourceOptions) -> Iterator[Row]:
+    number = 0
+    try:
+        with tarfile.open(path, "r:") as tar:
+            for number, (key, members) in enumerate(groupby(_files(tar), lambda member: _split(member)[0]), 1):
+                yield _sample(tar, Row(path, number, key), {_split(m)[1]: m for m in members}, options)
+    except tarfile.TarError as error:
+        yield Row(path, number + 1, problem=Problem("damaged archive", f"unreadable from this sample on ({error})"))
+
+
+def _files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header in memory
+        if not member.isdir() and not os.path.basename(member.name).startswith("."):
+            yield member
+    # tarfile takes a cut or damaged header for the end of the archive, which is really a block of zeros.
+    tar.fileobj.seek(tar.offset)
+    if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("no end-of-archive marker")
+
+
+def _split(member: tarfile.TarInfo) -> tuple[str, str]:
+    """The key and the extension, which starts at the first dot of the file's own name."""
+    folder, name = os.path.split(member.name)
+    stem, _, extension = name.partition(".")
+    return os.path.join(folder, stem), extension.lower()
+
+
+def _sample(tar: tarfile.TarFile, row: Row, members: dict[str, tarfile.TarInfo], options: SourceOptions) -> Row:
+    members = {extension: member for extension, member in members.items() if member.isfile()}
+    held = f"among its files ({', '.join(members)})"
+    wanted = [options.image_column.lower()] if options.image_column else []
+    images = [m for extension, m in members.items() if (extension in wanted if wanted else is_image_name(m.name))]
+    if len(images) != 1:
+        reason, count = ("several images", "more than one") if images else ("missing image", "no")
+        return row._replace(problem=Problem(reason, f"{count} image {held}: --image-column names the extension"))
+    row = row._replace(image=images[0].name, location=Location(row.source, images[0].offset_data, images[0].size))
+    if options.no_captions:
+        return row
+    captions: list[str] = []
+    for extension in options.caption_columns or _CAPTION_EXTENSIONS:
+        if extension.lower() in members and (file := tar.extractfile(members[extension.lower()])):
+            row = with_caption_file(row, file, options, whole_by_default=True)
+            captions += row.captions or []
+    if row.captions is None and not row.problem:
+        return row._replace(problem=Problem("no caption", f"none {held}: pass --caption-column or --no-captions"))
+    return row._replace(captions=captions)
