@@ -1,0 +1,72 @@
+"""`mesh-dalle tpu`: its commands and flags. cli/tpu_commands.py carries them out."""
+
+import argparse
+
+
+def _minutes(text: str) -> float:
+    if not 1 <= float(text) <= 1e6:
+        raise argparse.ArgumentTypeError("give 1 to 1,000,000 minutes")
+    return float(text)
+
+
+def _add_order_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    group = parser.add_argument_group("the TPU")
+    group.add_argument("--accelerator", metavar="TYPE", required=required, help="such as v3-8; a new TPU needs it")
+    group.add_argument("--runtime", help="default: the zone's TensorFlow 2.15 image that suits the type")
+    tiers = group.add_mutually_exclusive_group()
+    for tier, summary in {
+        "spot": "cheaper, and may be taken back at any time (default: on-demand, at the full price)",
+        "preemptible": "like --spot, and lasts 24 hours at most",
+        "reserved": "from the project's reservation",
+    }.items():
+        tiers.add_argument(f"--{tier}", dest="tier", action="store_const", const=tier, help=summary)
+    group.add_argument("--queued", action="store_true", help="wait in the service's queue, as a queued resource")
+    group.add_argument(
+        "--wait", type=_minutes, default=120, metavar="MINUTES", help="how long to try for capacity (%(default)s)"
+    )
+    group.add_argument("--network", help="default: the project's network named default")
+    group.add_argument("--subnetwork")
+    group.add_argument("--internal-ips", action="store_true", help="no external addresses; connect from inside the VPC")
+    group.add_argument("--service-account", metavar="EMAIL", help="default: the project's Compute Engine account")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    def add(name: str, summary: str, *, changes: bool = False) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        action.add_argument("--project", help="default: $CLOUDSDK_CORE_PROJECT, $GOOGLE_CLOUD_PROJECT or gcloud's")
+        action.add_argument("--zone", help="default: $CLOUDSDK_COMPUTE_ZONE or gcloud's")
+        if changes:
+            action.add_argument("--dry-run", action="store_true", help="print the requests and commands; send nothing")
+        return action
+
+    train = add("run", "train a config to the end, through preemptions, then delete the TPU", changes=True)
+    train.add_argument("name", metavar="NAME", help="a TPU to create, or one that exists")
+    train.add_argument("--model", required=True, metavar="NAME|FILE", help="a VAE or DALL-E config")
+    train.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of the config")
+    train.add_argument("--keep", action="store_true", help="leave the TPU running, and billing, at the end")
+    _add_order_arguments(train, required=False)
+
+    create = add("create", "create a TPU VM, wait until it is ready, and print its name", changes=True)
+    names = create.add_mutually_exclusive_group()
+    names.add_argument("name", metavar="NAME", nargs="?", help="default: the first unused of dalle-1, dalle-2, ...")
+    names.add_argument("--names", metavar="NAME", nargs="+", help="take the first unused of these")
+    _add_order_arguments(create, required=True)
+
+    add("list", "list TPUs and queued requests").add_argument(
+        "--all-zones", action="store_true", help="look everywhere"
+    )
+    add("status", "describe one TPU").add_argument("name", metavar="NAME")
+
+    delete = add("delete", "delete a TPU and its queued resource", changes=True)
+    delete.add_argument("name", metavar="NAME")
+    delete.add_argument("--yes", action="store_true", help="do not ask first")
+
+    actions.add_parser("requirements", help="print what to pip-install on a TPU VM: all but TensorFlow")
+
+
+def run(args: argparse.Namespace) -> None:
+    from mesh_dalle.cli import tpu_commands
+
+    tpu_commands.ACTIONS[args.action](args)

@@ -1,0 +1,182 @@
+"""Sees one job through to its end, on as many TPUs in a row as that takes."""
+
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mesh_dalle.cloud import provision
+from mesh_dalle.cloud.api import Api
+from mesh_dalle.cloud.gcloud import GcloudFailed
+from mesh_dalle.cloud.job import Job
+from mesh_dalle.cloud.names import Tpu
+from mesh_dalle.cloud.order import Order, made_by_run
+from mesh_dalle.cloud.refusals import NameInUse, NoCapacity
+from mesh_dalle.cloud.state import Phase, Sighting, addresses
+from mesh_dalle.cloud.vm import INSTALL_FAILED, Report, Vm
+from mesh_dalle.console import duration, say, warn
+from mesh_dalle.errors import Failure, Interrupted, UserError
+
+# In seconds.
+POLL = 15
+GRACE = 120  # a preemption kills the trainer before the service reports it
+LONGEST_UNREACHABLE = 15 * 60
+LONGEST_OUTAGE = 6 * 3600  # of the service or the network: giving up leaves the TPU with nobody to delete it
+QUIET = 30 * 60
+MOST_STARTS_AN_HOUR = 3  # on one TPU
+LINES_ON_REATTACHING = 20
+
+
+@contextmanager
+def sole_supervisor(tpu: Tpu) -> Iterator[None]:
+    """Two would each take the other's replacement for the remains of a preempted TPU."""
+    try:
+        lock = FileLock(Path(tempfile.gettempdir(), f"{tpu.path.replace('/', '-')}.lock")).acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another `run` on this machine is watching {tpu.name}. Stop it first, with Ctrl-C.") from None
+    with lock:
+        yield
+
+
+class _Log:
+    """Shows the trainer's log as it grows, in whole lines."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self.last_lines: deque[str] = deque(maxlen=8)
+        self._heard = self._warned = time.monotonic()
+
+    def show(self, report: Report, most: int = 0) -> None:
+        text = report.log[: report.log.rfind(b"\n") + 1] if report.running else report.log
+        self.offset += len(text)
+        now = time.monotonic()
+        for line in text.decode(errors="replace").splitlines()[-most:]:
+            say(line)
+            self.last_lines.append(line)
+            self._heard = self._warned = now
+        if now - self._warned >= QUIET:
+            warn(f"the trainer has logged nothing for {duration(now - self._heard)}, and the TPU is billing.")
+            self._warned = now
+
+
+class Supervisor:
+    def __init__(self, api: Api, order: Order, job: Job, patience: float) -> None:
+        self._api = replace(api, patience=LONGEST_OUTAGE)
+        self._order, self._job, self._patience = order.marked_as_made_by_run(), job, patience
+        self._tpu, self._vm = order.tpu, Vm(order)
+        self._archive = job.archive()  # now, so that editing the code cannot change a run that is under way
+        self._ours = False  # whether the TPU is known to be free of anyone else's job
+        self._disturbed = False  # whether the service has worked on the TPU since the trainer started
+
+    def run(self, *, keep: bool) -> None:
+        try:
+            self._train()
+        except KeyboardInterrupt:
+            say("\nDetached. A trainer that has started goes on, unwatched. Run the same command to reattach.")
+            raise
+        except Failure as failure:
+            if not keep and not isinstance(failure, NameInUse):
+                say(f"The run has stopped: {str(failure).splitlines()[0]}")
+                provision.delete_after(failure, self._api, self._tpu, self._may_delete)
+            raise
+        say(f"Training has finished. The run is in {self._job.config.model_path}")
+        if not keep:
+            provision.delete(self._api, self._tpu, self._may_delete)
+
+    def _may_delete(self, seen: Sighting) -> bool:
+        return self._ours and made_by_run(seen)
+
+    def _train(self) -> None:
+        while True:
+            self._ours |= self._api.look(self._tpu).phase not in (Phase.READY, Phase.BUSY)
+            provision.obtain(self._api, self._order, self._patience)
+            try:
+                return self._follow()
+            except NoCapacity as preemption:
+                say(f"{preemption} Creating it again, to resume from the last checkpoint.")
+
+    def _ready(self) -> Sighting:
+        """Waits out a repair, and raises NoCapacity after a preemption."""
+        seen = self._api.look(self._tpu)
+        if seen.phase is Phase.READY:
+            return seen
+        self._disturbed = True
+        return provision.wait_until_ready(self._api, self._tpu, self._patience)
+
+    def _follow(self) -> None:
+        """Until the trainer finishes on this TPU."""
+        log: _Log | None = None  # None until this job's trainer runs
+        starts: list[float] = []
+        unreachable_since = None
+        while True:
+            seen = self._ready()
+            try:
+                report = self._vm.report(log.offset if log else 0)
+                self._claim(report, attached=log is not None)
+                if log:
+                    log.show(report)
+                    if report.status == 0:
+                        return
+                    if not report.running:
+                        self._stop_unless_disturbed(report, log)
+                        log = None
+                        continue
+                elif report.running:
+                    say(f"Reattached to the trainer on {self._tpu.name}.")
+                    log = _Log()
+                    log.show(report, LINES_ON_REATTACHING)
+                else:
+                    if report.fingerprint == self._job.fingerprint and report.status is not None and not starts:
+                        say(f"An earlier trainer of this run exited with status {report.status}. Its log ends:")
+                        _Log().show(report, LINES_ON_REATTACHING)
+                    self._start(seen, starts)
+                    log = _Log()
+                unreachable_since = None
+            except GcloudFailed as failure:
+                self._ready()  # a preemption is the usual reason
+                unreachable_since = unreachable_since or time.monotonic()
+                if time.monotonic() - unreachable_since >= LONGEST_UNREACHABLE:
+                    raise Failure(
+                        f"{self._tpu.name} has been out of reach for {duration(LONGEST_UNREACHABLE)}. {failure}\n"
+                        "Check `gcloud auth login`, and that the network's firewall lets you in on port 22."
+                    ) from failure
+                warn(f"cannot reach {self._tpu.name}; trying again. {failure}")
+            time.sleep(POLL)
+
+    def _claim(self, report: Report, *, attached: bool) -> None:
+        self._ours = report.fingerprint in ("", self._job.fingerprint) or not (report.running or attached)
+        if not self._ours:
+            raise UserError(
+                f"{self._tpu.name} is in use by a run with another config or other settings, which is left alone. "
+                "Reattach with the command that started it, or choose another TPU."
+            )
+
+    def _start(self, seen: Sighting, starts: list[float]) -> None:
+        if sum(time.monotonic() - start < 3600 for start in starts) >= MOST_STARTS_AN_HOUR:
+            raise Failure(f"The trainer was lost {MOST_STARTS_AN_HOUR} times in an hour. Try again on a new TPU.")
+        say(f"Installing on {self._tpu.name} and starting the trainer.")
+        self._vm.start(self._job, self._archive, addresses(seen.node))
+        starts.append(time.monotonic())
+        self._disturbed = False
+
+    def _stop_unless_disturbed(self, report: Report, log: _Log) -> None:
+        """Returns if the machine was to blame. A trainer that fails by itself would only fail again."""
+        if report.status is not None:
+            say(f"The trainer exited with status {report.status}. Waiting {duration(GRACE)} to rule out a preemption.")
+            deadline = time.monotonic() + GRACE
+            while not self._disturbed and time.monotonic() < deadline:
+                time.sleep(POLL)
+                self._ready()
+        if report.status is None or self._disturbed:
+            say(f"{self._tpu.name} was restarted or repaired under the trainer.")
+            return
+        if report.status == Interrupted.status:
+            raise Interrupted("The trainer was told to stop, and saved a checkpoint. The same command carries on.")
+        what = "Installing" if report.status == INSTALL_FAILED else "Training"
+        kind = UserError if report.status == UserError.status else Failure
+        raise kind("\n  ".join([f"{what} failed with status {report.status}. The log ends:", *log.last_lines]))

@@ -1,0 +1,323 @@
+"""`run`, with a shell script for a trainer. test_preempted_training.py has the real one."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from cloud.fake_tpu_service import NO_CAPACITY
+
+from mesh_dalle import bundle
+from mesh_dalle.cloud import package
+from mesh_dalle.cloud.names import find_tpu
+from mesh_dalle.cloud.supervisor import sole_supervisor
+from mesh_dalle.config.loading import load_config, parse_config
+
+VAE = {
+    "model_type": "vae",
+    "model_path": "gs://bucket/vae",
+    "dataset": {"train_path": "gs://bucket/data", "image_size": 8},
+    "num_tokens": 8,
+    "convblocks": [[1, 8]],
+    "train_steps": 10,
+}
+DALLE = {
+    "model_type": "dalle",
+    "model_path": "gs://bucket/dalle",
+    "dataset": {"train_path": "gs://bucket/data"},
+    "vae_model": "my-vae.json",
+    "n_embd": 8,
+    "n_layers": 1,
+    "n_heads": 1,
+    "train_steps": 10,
+}
+RUN = "run one --model my-vae.json --accelerator v3-8"
+# Runs until the test lets it go; a later start finishes at once.
+WAITS = 'echo step 1; [ -e "$ROOT/began" ] && exit; touch "$ROOT/began"; until [ -e "$ROOT/go" ]; do sleep 0.02; done'
+
+
+@pytest.fixture(autouse=True)
+def workspace(vm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-vae.json").write_text(json.dumps(VAE))
+    (tmp_path / "my-dalle.json").write_text(json.dumps(DALLE))
+    (vm.bucket / "data").mkdir()
+    (vm.bucket / "vae").mkdir()
+    vm.trains_by("echo step 1")
+
+
+@pytest.fixture
+def once_training(vm, clock):
+    vm.trains_by(WAITS)
+    return lambda action: clock.when(lambda: vm.has("began"), action)
+
+
+@pytest.fixture
+def detached(tpu, once_training):
+    once_training(lambda: os.kill(os.getpid(), signal.SIGINT))
+    return tpu(f"{RUN} --spot")
+
+
+def test_a_run_installs_trains_and_deletes(tpu, service, vm):
+    where = "import mesh_dalle.bundle as b; print(b.__file__, len(list(b.CONFIGS.iterdir())), end=' configs')"
+    vm.trains_by(f'echo step 1 >&2; "$PYTHON" -c "{where}"')
+    result = tpu(RUN)
+    assert result.status == 0 and service.left() == [] and "BILLING" not in result.err
+    assert result.err.count("step 1\n") == 1
+    shipped = len(list(bundle.CONFIGS.iterdir()))
+    assert f"{vm.home}/.mesh-dalle-run/job/mesh_dalle/bundle.py {shipped} configs\n" in result.err
+    (pip,), (trainer,) = vm.calls("pip"), vm.calls("trainer")
+    assert pip["requirements"] == tpu("requirements").out.splitlines()
+    assert [line for line in pip["requirements"] if "tensorflow" in line] == ["mesh-tensorflow==0.1.21"]
+    assert "protobuf<5" in pip["requirements"]
+    assert trainer["arguments"] == ["-m", "mesh_dalle", "train-vae", "--model", "config.json", "--tpu", "local"]
+    assert not {"TPU_LOAD_LIBRARY", "NEXT_PLUGGABLE_DEVICE_USE_C_API"} & trainer["environment"].keys()
+
+
+def test_a_wheel_ships_what_a_checkout_does(tmp_path):
+    shipped = package.files()
+    for name, content in (shipped | {"mesh_dalle/bundled/data/emoji/big.png": b""}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    code = "from mesh_dalle.cloud import package; print(package.__file__, *package.files(), sep='\\n')"
+    origin, *names = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert origin.startswith(str(tmp_path)) and names == list(shipped)
+    assert "mesh_dalle/bundled/configs/vae_demo.json" in names
+
+
+def test_a_dry_run_prints_the_commands_that_then_run(tpu, service, vm):
+    printed = tpu(f"{RUN} --spot --internal-ips --dry-run").out
+    assert service.requests == vm.calls("gcloud") == []
+    assert tpu(f"{RUN} --spot --internal-ips").status == 0
+    commands = {shlex.join(call["command"]) for call in vm.calls("gcloud")}
+    assert {line for line in printed.splitlines() if line.startswith("gcloud")} == {
+        command for command in commands if "tail" not in command or "tail -c +1 " in command
+    }
+    assert all("--internal-ip" in command for command in commands if "tpu-vm" in command)
+    assert json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0] == service.sent("POST")[0][2]
+
+
+def test_awkward_text_reaches_the_trainer_as_text(tpu, vm, tmp_path):
+    text = f"""a b 'c' "d" $(touch {tmp_path}/x) `touch {tmp_path}/x`; $HOME \\ é\n--tpu"""
+    path = tmp_path / """my 'conf" $(touch x).json"""
+    path.write_text(json.dumps(DALLE | {"vae_model": str(tmp_path / "v a'e $(touch x).json")}))
+    (tmp_path / "v a'e $(touch x).json").write_text(json.dumps(VAE | {"description": text}))
+    overrides = [f"description={text}", f"model_path=gs://bucket/{text}"]
+    assert tpu("run one --accelerator v3-8 --keep --model", path, *(f"--set={each}" for each in overrides)).status == 0
+    (trainer,) = vm.calls("trainer")
+    config, vae = trainer["configs"]["config.json"], trainer["configs"]["vae.json"]
+    assert (config["description"], config["model_path"], vae["description"]) == (text, f"gs://bucket/{text}", text)
+    assert parse_config(config, "sent") == load_config(str(path), [*overrides, "vae_model=vae.json"])
+    assert trainer["arguments"][2] == "train-dalle" and not list(tmp_path.rglob("x"))
+
+
+def test_pjrt_gets_its_variables(tpu, vm):
+    assert tpu("run one --model my-vae.json --accelerator v5e-8").status == 0
+    environment = vm.calls("trainer")[0]["environment"]
+    assert environment["NEXT_PLUGGABLE_DEVICE_USE_C_API"] == "true"
+    assert environment["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] == "/lib/libtpu.so"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--set model_path=runs/x", "model_path is runs/x"),
+        (
+            "--set dataset.train_path=data --set dataset.eval_path=more",
+            "train_path is data\n  dataset.eval_path is more",
+        ),
+        ("--set token_cache=cache", "token_cache is cache"),
+        ("--set init_from=runs/y", "init_from is runs/y"),
+        ("--set vae_model=runs/vae", "vae_model is runs/vae"),
+        ("--set vae_model=vae_demo", "model_path of vae_demo is"),
+        ("--set vae_checkpoint_path=ckpt", "vae_checkpoint_path is ckpt"),
+        ("--set tokenizer=my-vae.json", "tokenizer is my-vae.json"),
+        ("--set dataset.train_path=gs://bucket/typo", "cannot find gs://bucket/typo"),
+        ("--set vae_model=gs://bucket/untrained", "cannot find gs://bucket/untrained"),
+        ("--set model_path=gs://typo/dalle", "cannot find gs://typo"),
+        ("--set model_path=gs://YOUR-BUCKET/dalle", "your own bucket"),
+        ("--set mesh_shape=data:32", "takes 32 devices, but there are 8"),
+        ("--set train_batch_size=12", "train_batch_size is 12"),
+        ("--set image_vocab_size=9", "image_vocab_size is 9"),
+        ("--runtime tpu-ubuntu2204-base", "cannot train"),
+        ("--accelerator v3-32 --runtime tpu-vm-tf-2.15.1-se", "tpu-vm-tf-2.15.1-pod-se"),
+        ("--accelerator=", "give its type"),
+    ],
+)
+def test_mistakes_are_found_before_anything_is_rented(tpu, service, flags, message):
+    result = tpu(f"run one --model my-dalle.json --accelerator v3-8 {flags}")
+    assert result.status == 2 and message in result.err
+    assert service.sent("POST") == []
+
+
+def test_missing_gcloud_is_found_before_anything_is_rented(tpu, service, vm, monkeypatch):
+    monkeypatch.setenv("PATH", str(vm.bucket))
+    result = tpu(RUN)
+    assert result.status == 2 and "gcloud is not on the PATH" in result.err and service.sent("POST") == []
+
+
+def test_inputs_that_may_be_fine_do_not_stop_a_run(tpu, vm):
+    result = tpu(f"{RUN} --set dataset.train_path=gs://private/data")
+    assert result.status == 0 and "could not check gs://private/data" in result.err
+    (vm.bucket / "vae" / "config.json").touch()
+    assert tpu(f"{RUN} --set init_from=gs://bucket/deleted-since").status == 0
+
+
+@pytest.mark.parametrize("queued", ["", "--queued"])
+def test_a_preempted_pod_is_replaced_by_its_like(tpu, service, vm, once_training, queued):
+    once_training(lambda: (service.preempt("one"), service.creation_errors.append(NO_CAPACITY)))
+    result = tpu(f"run one --model my-vae.json --accelerator v3-32 --spot --network net {queued}")
+    assert result.status == 0 and service.left() == []
+    first, *others = [body | {"queueingPolicy": None} for _, _, body in service.sent("POST")]
+    assert others == [first, first]
+    for trainer, subnet in zip(vm.calls("trainer"), (1, 3), strict=True):
+        assert trainer["arguments"][-1] == ",".join(f"grpc://10.0.{subnet}.{host}:8470" for host in (9, 8, 7, 6))
+        assert trainer["environment"]["TPU_LOAD_LIBRARY"] == "0"
+
+
+@pytest.mark.parametrize(("exit_status", "status"), [(1, 1), (2, 2), (137, 1)])
+def test_a_failed_training_shows_why_and_is_not_restarted(tpu, service, vm, exit_status, status):
+    vm.trains_by(f"echo the loss is NaN; exit {exit_status}")
+    result = tpu(f"{RUN} --spot")
+    assert result.status == status and result.err.endswith("The log ends:\n  the loss is NaN\n")
+    assert len(vm.calls("trainer")) == 1 and service.left() == []
+
+
+def test_a_trainer_that_was_told_to_stop_stays_stopped(tpu, service, vm):
+    vm.trains_by("exit 75")
+    assert tpu(RUN).status == 75 and len(vm.calls("trainer")) == 1 and service.left() == []
+
+
+def test_a_failed_installation_shows_why(tpu, service, vm):
+    (vm.root / "pip-fails").touch()
+    result = tpu(RUN)
+    assert result.status == 1 and "Installing failed" in result.err and "No matching distribution" in result.err
+    assert vm.calls("trainer") == service.left() == []
+
+
+def test_a_trainer_that_dies_ahead_of_the_preemption_notice_is_resumed(tpu, service, vm, clock):
+    vm.trains_by('[ -e "$ROOT/began" ] && exit; touch "$ROOT/began"; echo Socket closed; exit 1')
+    status = vm.home / ".mesh-dalle-run" / "status"
+    clock.when(lambda: status.exists() and status.read_text(), lambda: clock.after(60, lambda: service.preempt("one")))
+    result = tpu(f"{RUN} --spot")
+    assert result.status == 0 and "exited with status 1" in result.err and len(service.sent("POST")) == 2
+
+
+def test_a_trainer_that_fails_during_a_repair_is_restarted_in_place(tpu, service, vm, clock, once_training):
+    def repair():
+        service.node("one")["state"] = "REPAIRING"
+        (vm.root / "go").touch()
+        clock.after(60, lambda: service.node("one").update(state="READY"))
+
+    once_training(repair)
+    vm.trains_by(f"{WAITS}; exit 1")
+    assert tpu(RUN).status == 0
+    assert len(vm.calls("trainer")) == 2 and len(service.sent("POST")) == 1
+
+
+def test_a_trainer_that_keeps_vanishing_is_given_up(tpu, service, vm):
+    vm.trains_by("kill -KILL 0")  # its own process group, as a reboot would
+    result = tpu(RUN)
+    assert result.status == 1 and "lost 3 times" in result.err
+    assert len(vm.calls("trainer")) == 3 and service.left() == []
+
+
+@pytest.mark.parametrize("queued", ["", "--queued"])
+def test_a_tpu_that_someone_deletes_is_not_created_again(tpu, service, once_training, queued):
+    once_training(lambda: service.answer("DELETE", next(iter(service.resources)), {"force": "true"}, {}))
+    result = tpu(f"{RUN} --spot {queued}")
+    assert result.status == 1 and "not preempted" in result.err
+    assert len(service.sent("POST")) == 1 and service.left() == []
+
+
+def test_a_tpu_out_of_reach_is_not_left_billing(tpu, service, vm):
+    service.on_boot = lambda: None
+    result = tpu(RUN)
+    assert result.status == 1 and "port 22" in result.err and service.left() == []
+
+
+def test_an_outage_and_a_silent_trainer_are_reported_and_outlasted(tpu, service, vm, clock, once_training):
+    def outage():
+        service.down = True
+        clock.after(3600, lambda: setattr(service, "down", False))
+        clock.after(2 * 3600, lambda: (vm.root / "go").touch())
+        clock.after(3800, lambda: clock.sleep(3000))  # saves two hundred polls
+
+    once_training(outage)
+    result = tpu(RUN)
+    assert result.status == 0 and "currently unavailable" in result.err and "logged nothing" in result.err
+    assert len(vm.calls("trainer")) == 1 and service.left() == []
+
+
+def test_ctrl_c_detaches_and_the_same_command_reattaches(tpu, service, vm, clock, detached):
+    assert detached.status == 130 and "STILL BILLING" in detached.err and "tpu delete one" in detached.err
+    (start,) = [call["command"] for call in vm.calls("gcloud") if "setsid" in call["command"][-1]]
+    subprocess.run([vm.root / "bin" / "gcloud", *start[1:]], check=True, capture_output=True)  # as gcloud may
+    clock.after(1, lambda: (vm.root / "go").touch())
+    result = tpu(f"{RUN} --spot")
+    assert result.status == 0 and "Reattached" in result.err and "step 1" in result.err
+    assert len(vm.calls("trainer")) == len(service.sent("POST")) == 1 and service.left() == []
+
+
+def test_a_tpu_preempted_while_detached_keeps_its_price(tpu, service, detached):
+    service.preempt("one")
+    assert tpu("run one --model my-vae.json").status == 0
+    first, second = service.sent("POST")
+    assert first == second and service.left() == []
+
+
+def test_another_runs_trainer_is_left_alone(tpu, service, vm, detached):
+    result = tpu(f"{RUN} --set train_steps=20")
+    assert result.status == 2 and "other settings" in result.err and "STILL BILLING" in result.err
+    assert len(vm.calls("trainer")) == 1 and service.sent("DELETE") == []
+
+
+def test_a_second_supervisor_is_refused(tpu, service):
+    with sole_supervisor(find_tpu("one")):
+        result = tpu(RUN)
+    assert result.status == 2 and "Another `run`" in result.err and service.sent("POST") == []
+
+
+def test_keep_leaves_the_tpu_for_the_next_run(tpu, service, vm):
+    vm.trains_by("echo no such shard; exit 2")
+    result = tpu(f"{RUN} --keep")
+    assert result.status == 2 and "STILL BILLING" in result.err
+    vm.trains_by("echo step 1")
+    result = tpu(f"{RUN} --keep")
+    assert result.status == 0 and "no such shard" in result.err and "STILL BILLING" in result.err
+    assert tpu("run one --model my-dalle.json").status == 0
+    assert len(service.sent("POST")) == 1 and service.left() == []
+
+
+def test_a_tpu_that_run_did_not_create_is_not_deleted(tpu, service):
+    service.add_node("one")
+    result = tpu("run one --model my-vae.json")
+    assert result.status == 0 and "STILL BILLING" in result.err and service.left() == ["nodes/one"]
+
+
+@pytest.mark.parametrize(
+    ("state", "flags", "message"),
+    [
+        ("READY", "--spot", "its tier is on-demand, not spot"),
+        ("PREEMPTED", "--spot", "its tier is on-demand, not spot"),
+        ("READY", "--accelerator v3-32", "its type is v3-8, not v3-32"),
+        ("READY", "--set mesh_shape=data:2", "there are 8"),
+        ("STOPPED", "", "tpu-vm start one"),
+    ],
+)
+def test_an_existing_tpu_that_does_not_suit_is_refused(tpu, service, vm, state, flags, message):
+    service.add_node("one", state)
+    result = tpu(f"run one --model my-vae.json {flags}")
+    assert result.status == 2 and message in result.err and "tpu delete one" in result.err
+    assert service.sent("POST") == service.sent("DELETE") == vm.calls("trainer") == []
+
+
+def test_a_failed_clean_up_is_loud_and_does_not_hide_the_cause(tpu, service, vm):
+    vm.trains_by("echo the loss is NaN; exit 1")
+    service.refusals = [("DELETE", 403, "Permission 'tpu.nodes.delete' denied")]
+    result = tpu(RUN)
+    assert result.status == 1 and "STILL BILLING" in result.err
+    assert "the loss is NaN\nThen one could not be deleted. Permission denied" in result.err
