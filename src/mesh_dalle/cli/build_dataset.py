@@ -95,18 +95,18 @@ def _summarise(manifest: "Manifest", out: str) -> None:
     train, held_out = manifest.records("train"), manifest.records("eval")
     say(f"{out} holds {train:,} training and {held_out:,} eval images of {size}x{size}, from {counts['rows']:,} rows.")
     if counts["rows_merged"]:
-        say(f"{counts['rows_merged']:,} rows named an image again, and their captions were added to its record.")
+        say(f"Rows that added captions to an image named earlier: {counts['rows_merged']:,}.")
     if manifest.tokenizer is None:
         say("It has no captions, so it can train a VAE only.")
     else:
         say(f"Its tokenizer is {manifest.tokenizer.name}, with {manifest.tokenizer.vocab_size:,} ids.")
         if counts["images_without_caption"]:
-            warn(f"{counts['images_without_caption']:,} images came from a source without captions.")
+            warn(f"Images from a source without captions: {counts['images_without_caption']:,}.")
     if counts["captions_cut"]:
-        warn(f"{counts['captions_cut']:,} captions were cut to {MAX_CAPTION_LENGTH:,} characters.")
+        warn(f"Captions that were cut to {MAX_CAPTION_LENGTH:,} characters: {counts['captions_cut']:,}.")
     if counts["rows_skipped"]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["skipped_by_reason"].items())
-        warn(f"{counts['rows_skipped']:,} rows were skipped ({reasons}). See {storage.join(out, SKIPPED_FILE)}.")
+        warn(f"Rows skipped: {counts['rows_skipped']:,} ({reasons}). See {storage.join(out, SKIPPED_FILE)}.")
     if "damaged archive" in counts["skipped_by_reason"]:
         warn("A damaged archive counts as one row, however many samples lay after the damage.")
     if counts["recipe"]["eval_fraction"] and not held_out:

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
 def _as_text(report: dict[str, Any]) -> str:
     size, tokenizer, lengths = report["image_size"], report["tokenizer"], report["caption_tokens"]
     lines = {
-        split: f"{count:,} records, {report['shards'][split]:,} shards" for split, count in report["records"].items()
+        split: f"{count:,} records, {report['shards'][split]:,} shard(s)" for split, count in report["records"].items()
     }
     lines["images"] = f"{size}x{size}, {report['bytes'] / 1e6:,.1f} MB"
     lines["captions"] = f"{report['captions']:,}"

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import threading
@@ -11,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 
@@ -77,8 +78,10 @@ def convert(converter: Converter, entries: Iterator[Entry], workers: int) -> Gen
     if workers == 1:
         yield from map(converter, entries)
         return
-    # Forking is unsafe once TensorFlow or the tokenizer has started threads.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (converter,))
+    context = multiprocessing.get_context("spawn")  # forking is unsafe once TensorFlow has started threads
+    # An argument as large as a tokenizer would fill the start-up pipe, and workers would start one after another.
+    shared = context.RawArray("B", pickle.dumps(converter))
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (shared,))
     pending: deque[Future[list[Record | Problem]]] = deque()
     try:
         while batch := list(islice(entries, _BATCH)):
@@ -96,10 +99,11 @@ def convert(converter: Converter, entries: Iterator[Entry], workers: int) -> Gen
 _converter: Converter  # set in each worker
 
 
-def _start_worker(converter: Converter) -> None:
+def _start_worker(pickled_converter: Any) -> None:
     global _converter
-    _converter = converter
+    _converter = pickle.loads(bytes(pickled_converter))
     cv2.setNumThreads(1)
+    bytes(30 << 20)  # once glibc has freed a block this large, it stops handing each picture's pages back to the kernel
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -110,7 +110,7 @@ _Example = _example_class()
 
 def encode_example(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
     """Equal features give equal bytes, whatever their order."""
-    example = _Example()
+    example = _Example(features={})
     for key in sorted(features):
         value, feature = features[key], example.features.feature.add(key=key).value
         if isinstance(value, bytes):

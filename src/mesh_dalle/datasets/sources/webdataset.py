@@ -13,13 +13,14 @@ _CAPTION_EXTENSIONS = ("txt", "text", "caption")
 
 
 def read(path: str, options: SourceOptions) -> Iterator[Row]:
-    number = 0
+    number = 1
     try:
         with tarfile.open(path, "r:") as tar:
-            for number, (key, members) in enumerate(groupby(_files(tar), lambda member: _split(member)[0]), 1):
+            for key, members in groupby(_files(tar), lambda member: _split(member)[0]):
                 yield _sample(tar, Row(path, number, key), {_split(m)[1]: m for m in members}, options)
+                number += 1
     except tarfile.TarError as error:
-        yield Row(path, number + 1, problem=Problem("damaged archive", f"unreadable from this sample on ({error})"))
+        yield Row(path, number, problem=Problem("damaged archive", f"unreadable from this sample on ({error})"))
 
 
 def _files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -57,5 +58,6 @@ def _sample(tar: tarfile.TarFile, row: Row, members: dict[str, tarfile.TarInfo],
             row = with_caption_file(row, file, options, whole_by_default=True)
             captions += row.captions or []
     if row.captions is None and not row.problem:
-        return row._replace(problem=Problem("no caption", f"none {held}: pass --caption-column or --no-captions"))
+        remedy = "pass --caption-column or --no-captions, or keep each sample together with tar --sort=name"
+        return row._replace(problem=Problem("no caption", f"none {held}: {remedy}"))
     return row._replace(captions=captions)

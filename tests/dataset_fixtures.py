@@ -1,0 +1,95 @@
+"""Small sources to build from, and a way to read a dataset back."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from mesh_dalle import sheets, storage
+from mesh_dalle.cli.main import main
+from mesh_dalle.datasets import images, records
+from mesh_dalle.datasets.manifest import read_manifest
+from mesh_dalle.datasets.tokenizer import Tokenizer
+
+SIZE = 8
+
+
+def numbered_png(number):
+    """A flat picture whose colour spells `number`, so a record can be traced to its row."""
+    return sheets.png_bytes(np.full((12, 16, 3), (number % 256, number // 256, 77), np.uint8))
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_images(folder, *names):
+    for number, name in enumerate(names):
+        write(folder / name, numbered_png(number))
+
+
+def write_json_lines(path, rows):
+    return write(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_source(folder, count):
+    write_images(folder, *(f"{number}.png" for number in range(count)))
+    rows = [{"image_path": f"{number}.png", "caption": f"picture number {number}"} for number in range(count)]
+    return write_json_lines(folder / "list.jsonl", rows)
+
+
+def arguments(source, out, *options):
+    sources = source if isinstance(source, list) else [source]
+    fixed = ["--out", out, "--image-size", SIZE, "--eval-fraction", 0]
+    return [str(argument) for argument in ["build-dataset", *sources, *fixed, *options]]
+
+
+def build(source, out, *options):
+    return main(arguments(source, out, *options))
+
+
+def examples(out, split="train"):
+    paths = [storage.join(str(out), shard.file) for shard in read_manifest(str(out)).shards[split]]
+    return [records.decode_example(payload) for path in paths for payload in records.read_records(path)]
+
+
+def number_of(example):
+    red, green, _ = images.square(example["image"][0], SIZE)[SIZE // 2, SIZE // 2].tolist()
+    return red + 256 * green
+
+
+def token_lists(example):
+    more = iter(example.get("more_captions", []))
+    others = [[next(more) for _ in range(length)] for length in example.get("more_caption_lengths", [])]
+    return [example["caption"], *others] if example["caption"] else []
+
+
+def contents(out):
+    """{the picture's number: its captions}"""
+    tokenizer = read_manifest(str(out)).tokenizer and Tokenizer.load(str(out))
+    found = examples(out)
+    by_number = {number_of(example): [tokenizer.decode(ids) for ids in token_lists(example)] for example in found}
+    assert len(by_number) == len(found)
+    return by_number
+
+
+def built(source, out, *options):
+    assert build(source, out, *options) == 0
+    return contents(out)
+
+
+def skipped(out, *keys):
+    rows = map(json.loads, (out / "skipped.jsonl").read_bytes().splitlines())
+    return [tuple(row[key] for key in keys) for row in rows]
+
+
+def files(out):
+    return {path.name: path.read_bytes() for path in Path(out).iterdir()}
+
+
+def saved(path, image, **options):
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+    return str(path)

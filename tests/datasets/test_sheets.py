@@ -1,0 +1,36 @@
+import io
+
+import numpy as np
+from PIL import Image
+
+from mesh_dalle.sheets import contact_sheet, png_bytes
+
+
+def flat(colour):
+    return np.full((32, 32, len(colour)), colour, np.uint8)
+
+
+def region(sheet, colour):
+    rows, columns = np.nonzero((sheet == colour).all(axis=-1))
+    return rows.min(), columns.min(), len(rows)
+
+
+def test_pictures_are_enlarged_whole_and_laid_out_by_rows():
+    sheet = contact_sheet([flat([255, 0, 0]), flat([0, 255, 0]), flat([99])], columns=2)
+    red, green, grey = (region(sheet, colour) for colour in ([255, 0, 0], [0, 255, 0], [99, 99, 99]))
+    assert red[2] == green[2] == grey[2] == 128 * 128
+    assert red[0] == green[0] < grey[0] and red[1] == grey[1] < green[1]
+
+
+def test_a_long_caption_wraps_under_its_own_picture():
+    pictures = [flat([255, 0, 0]), flat([0, 255, 0])]
+    short, long = (contact_sheet(pictures, [caption, ""]) for caption in ("cat", "a café 猫 " * 50 + "x" * 500))
+    assert short.shape[1] == long.shape[1] and short.shape[0] < long.shape[0] < 2 * short.shape[0]
+    top, left, _ = region(long, [0, 255, 0])
+    assert long[top + 128 :, :left].min() < 100 < long[top + 128 :, left:].min()
+
+
+def test_png_bytes_is_lossless():
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    assert (np.asarray(Image.open(io.BytesIO(png_bytes(pixels)))) == pixels).all()
+    assert (np.asarray(Image.open(io.BytesIO(png_bytes(pixels[..., :1])))) == pixels[..., 0]).all()
