@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from cloud.fake_tpu_service import NO_CAPACITY
+from cloud.fake_tpu_service import NO_CAPACITY, PARENT
 
 from mesh_dalle import bundle
 from mesh_dalle.cloud import package
@@ -136,6 +136,7 @@ def test_pjrt_gets_its_variables(tpu, vm):
         ("--set vae_checkpoint_path=ckpt", "vae_checkpoint_path is ckpt"),
         ("--set tokenizer=my-vae.json", "tokenizer is my-vae.json"),
         ("--set dataset.train_path=gs://bucket/typo", "cannot find gs://bucket/typo"),
+        ("--set tokenizer=gs://bucket/typo", "tokenizer: cannot find"),
         ("--set vae_model=gs://bucket/untrained", "cannot find gs://bucket/untrained"),
         ("--set model_path=gs://typo/dalle", "cannot find gs://typo"),
         ("--set model_path=gs://YOUR-BUCKET/dalle", "your own bucket"),
@@ -206,11 +207,12 @@ def test_a_trainer_that_dies_ahead_of_the_preemption_notice_is_resumed(tpu, serv
     assert result.status == 0 and "exited with status 1" in result.err and len(service.sent("POST")) == 2
 
 
-def test_a_trainer_that_fails_during_a_repair_is_restarted_in_place(tpu, service, vm, clock, once_training):
+@pytest.mark.parametrize("trouble", [{"state": "REPAIRING"}, {"health": "UNHEALTHY_MAINTENANCE"}])
+def test_a_trainer_that_fails_during_a_repair_is_restarted_in_place(tpu, service, vm, clock, once_training, trouble):
     def repair():
-        service.node("one")["state"] = "REPAIRING"
+        service.node("one").update(trouble)
         (vm.root / "go").touch()
-        clock.after(60, lambda: service.node("one").update(state="READY"))
+        clock.after(60, lambda: service.node("one").update(state="READY", health="HEALTHY"))
 
     once_training(repair)
     vm.trains_by(f"{WAITS}; exit 1")
@@ -233,6 +235,25 @@ def test_a_tpu_that_someone_deletes_is_not_created_again(tpu, service, once_trai
     assert len(service.sent("POST")) == 1 and service.left() == []
 
 
+@pytest.mark.parametrize(("initiator", "status", "creations"), [("SERVICE", 0, 2), ("USER", 1, 1)])
+def test_the_queue_tells_who_deleted_its_node(tpu, service, clock, once_training, initiator, status, creations):
+    def suspend():
+        service.preempt("one")
+        service.resources[f"{PARENT}/queuedResources/one"]["state"]["stateInitiator"] = initiator
+
+    once_training(lambda: (service.node("one").update(state="DELETING"), clock.after(30, suspend)))
+    assert tpu(f"{RUN} --spot --queued").status == status
+    assert len(service.sent("POST")) == creations and service.left() == []
+
+
+def test_another_tools_best_effort_tpu_is_replaced_by_a_spot_one(tpu, service, once_training):
+    tpu("create one --accelerator v3-8 --queued")
+    service.node("one")["schedulingConfig"] = {"preemptible": True}
+    once_training(lambda: service.preempt("one"))
+    assert tpu("run one --model my-vae.json").status == 0
+    assert "spot" in service.sent("POST")[1][2] and service.left() == []
+
+
 def test_a_tpu_out_of_reach_is_not_left_billing(tpu, service, vm):
     service.on_boot = lambda: None
     result = tpu(RUN)
@@ -241,10 +262,12 @@ def test_a_tpu_out_of_reach_is_not_left_billing(tpu, service, vm):
 
 def test_an_outage_and_a_silent_trainer_are_reported_and_outlasted(tpu, service, vm, clock, once_training):
     def outage():
-        service.down = True
+        (vm.root / "up").unlink()  # ssh fails a little before the service does, and a little longer
+        clock.after(45, lambda: setattr(service, "down", True))
         clock.after(3600, lambda: setattr(service, "down", False))
-        clock.after(2 * 3600, lambda: (vm.root / "go").touch())
-        clock.after(3800, lambda: clock.sleep(3000))  # saves two hundred polls
+        clock.after(3750, vm.boot)
+        clock.after(3800, lambda: clock.sleep(2000))  # saves a hundred polls
+        clock.after(5900, (vm.root / "go").touch)
 
     once_training(outage)
     result = tpu(RUN)

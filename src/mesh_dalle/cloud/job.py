@@ -34,7 +34,7 @@ class Job:
         configs = {CONFIG_FILE: config.to_json()}
         if isinstance(config, DalleConfig):
             outputs["token_cache"] = config.token_cache
-            if config.tokenizer and (os.path.exists(config.tokenizer) or config.tokenizer.startswith(("/", ".", "~"))):
+            if config.tokenizer and (os.path.exists(config.tokenizer) or re.match("[/.~]|gs://", config.tokenizer)):
                 inputs["tokenizer"] = config.tokenizer
             vae = vae_config_of(config)
             if config.vae_checkpoint_path:  # a folder, or the prefix of a checkpoint's files

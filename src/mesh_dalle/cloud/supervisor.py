@@ -72,6 +72,8 @@ class Supervisor:
         self._archive = job.archive()  # now, so that editing the code cannot change a run that is under way
         self._ours = False  # whether the TPU is known to be free of anyone else's job
         self._disturbed = False  # whether the service has worked on the TPU since the trainer started
+        self._log: _Log | None = None  # None while this job has no trainer
+        self._starts: list[float] = []  # when trainers were started on this TPU
 
     def run(self, *, keep: bool) -> None:
         try:
@@ -110,59 +112,59 @@ class Supervisor:
 
     def _follow(self) -> None:
         """Until the trainer finishes on this TPU."""
-        log: _Log | None = None  # None until this job's trainer runs
-        starts: list[float] = []
-        unreachable_since = None
+        self._log, self._starts = None, []
+        unreachable = 0.0  # counts only the attempts themselves, so not a repair or an outage of the whole network
         while True:
-            seen = self._ready()
+            seen, began = self._ready(), time.monotonic()
             try:
-                report = self._vm.report(log.offset if log else 0)
-                self._claim(report, attached=log is not None)
-                if log:
-                    log.show(report)
-                    if report.status == 0:
-                        return
-                    if not report.running:
-                        self._stop_unless_disturbed(report, log)
-                        log = None
-                        continue
-                elif report.running:
-                    say(f"Reattached to the trainer on {self._tpu.name}.")
-                    log = _Log()
-                    log.show(report, LINES_ON_REATTACHING)
-                else:
-                    if report.fingerprint == self._job.fingerprint and report.status is not None and not starts:
-                        say(f"An earlier trainer of this run exited with status {report.status}. Its log ends:")
-                        _Log().show(report, LINES_ON_REATTACHING)
-                    self._start(seen, starts)
-                    log = _Log()
-                unreachable_since = None
+                if self._poll(seen):
+                    return
+                unreachable = 0
             except GcloudFailed as failure:
+                unreachable += time.monotonic() - began + POLL
                 self._ready()  # a preemption is the usual reason
-                unreachable_since = unreachable_since or time.monotonic()
-                if time.monotonic() - unreachable_since >= LONGEST_UNREACHABLE:
+                if unreachable >= LONGEST_UNREACHABLE:
                     raise Failure(
-                        f"{self._tpu.name} has been out of reach for {duration(LONGEST_UNREACHABLE)}. {failure}\n"
+                        f"{self._tpu.name} has been out of reach for {duration(unreachable)}. {failure}\n"
                         "Check `gcloud auth login`, and that the network's firewall lets you in on port 22."
                     ) from failure
                 warn(f"cannot reach {self._tpu.name}; trying again. {failure}")
             time.sleep(POLL)
 
-    def _claim(self, report: Report, *, attached: bool) -> None:
-        self._ours = report.fingerprint in ("", self._job.fingerprint) or not (report.running or attached)
+    def _poll(self, seen: Sighting) -> bool:
+        """Asks the VM once and acts on the answer. Returns whether training has finished."""
+        report = self._vm.report(self._log.offset if self._log else 0)
+        self._ours = report.fingerprint in ("", self._job.fingerprint) or not (report.running or self._log)
         if not self._ours:
             raise UserError(
                 f"{self._tpu.name} is in use by a run with another config or other settings, which is left alone. "
                 "Reattach with the command that started it, or choose another TPU."
             )
+        if self._log:
+            self._log.show(report)
+            if report.status == 0:
+                return True
+            if not report.running:
+                self._stop_unless_disturbed(report, self._log)
+                self._log = None
+        elif report.running:
+            say(f"Reattached to the trainer on {self._tpu.name}.")
+            self._log = _Log()
+            self._log.show(report, LINES_ON_REATTACHING)
+        else:
+            self._start(seen, report)
+        return False
 
-    def _start(self, seen: Sighting, starts: list[float]) -> None:
-        if sum(time.monotonic() - start < 3600 for start in starts) >= MOST_STARTS_AN_HOUR:
+    def _start(self, seen: Sighting, before: Report) -> None:
+        if sum(time.monotonic() - start < 3600 for start in self._starts) >= MOST_STARTS_AN_HOUR:
             raise Failure(f"The trainer was lost {MOST_STARTS_AN_HOUR} times in an hour. Try again on a new TPU.")
+        if before.fingerprint == self._job.fingerprint and before.status is not None and not self._starts:
+            say(f"An earlier trainer of this run exited with status {before.status}. Its log ends:")
+            _Log().show(before, LINES_ON_REATTACHING)
         say(f"Installing on {self._tpu.name} and starting the trainer.")
         self._vm.start(self._job, self._archive, addresses(seen.node))
-        starts.append(time.monotonic())
-        self._disturbed = False
+        self._starts.append(time.monotonic())
+        self._log, self._disturbed = _Log(), False
 
     def _stop_unless_disturbed(self, report: Report, log: _Log) -> None:
         """Returns if the machine was to blame. A trainer that fails by itself would only fail again."""
