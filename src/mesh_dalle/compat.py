@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mesh_dalle.errors import Failure
+
 
 @contextmanager
 def _silenced_stderr() -> Iterator[None]:
@@ -21,6 +23,8 @@ def _silenced_stderr() -> Iterator[None]:
 
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# TPUEstimator's own shutdown hook would save the master variables without refreshing them from the devices.
+os.environ["TF_TPU_GRACEFUL_SHUTDOWN_MODE"] = ""
 
 with _silenced_stderr(), warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -37,5 +41,23 @@ with _silenced_stderr(), warnings.catch_warnings():
 
 # TPUEstimator calls the model_fn inside a loop, where version 2 control flow cannot create variables.
 tf.disable_control_flow_v2()
+# Mesh-TensorFlow reads one absl flag, which would otherwise parse our command line.
+tf.flags.FLAGS.mark_as_parsed()
 
-__all__ = ["estimator", "mtf", "tf", "tf2", "xla_ops"]
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """TensorFlow's run-time errors, such as a file that it cannot read, without the pages of graph traceback."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        raise Failure(f"TensorFlow reports {type(error).__name__}: {cause_of(error)}") from error
+
+
+def cause_of(error: tf.errors.OpError) -> str:
+    lines = error.message.split("Original stack trace")[0].splitlines()
+    noise = ("Detected at node", "Node: ", "Graph execution error", " ", "\t")
+    return " ".join(line for line in lines if line and not line.startswith(noise))[:1000]
+
+
+__all__ = ["cause_of", "estimator", "mtf", "short_errors", "tf", "tf2", "xla_ops"]

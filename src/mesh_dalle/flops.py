@@ -32,13 +32,17 @@ def _vae_multiplies(config: VaeConfig) -> float:
         total = 0.0
         for index, (layers, width, stride) in enumerate(config.convblocks):
             side //= stride
-            resampling = (1 if stride == 1 else 2 * stride) ** 2 * (2 * widths[index - 1] if index else pixels + outputs)
+            resampling = (1 if stride == 1 else 2 * stride) ** 2 * (
+                2 * widths[index - 1] if index else pixels + outputs
+            )
             total += side**2 * width * (resampling + 2 * (layers - 1) * 10 * width)
         return total + side**2 * widths[-1] * (2 * config.num_tokens + 10 * widths[-1])
 
     total = side**2 * widths[0] * (49 * pixels + outputs)
     before_encoder, before_decoder = [widths[0], *widths], [*widths[1:], BOTTLENECK_CODE_WIDTH]
-    for (layers, width, stride), encoder, decoder in zip(config.convblocks, before_encoder, before_decoder, strict=False):
+    for (layers, width, stride), encoder, decoder in zip(
+        config.convblocks, before_encoder, before_decoder, strict=False
+    ):
         side //= stride
         inner = width // 4
         for _ in range(layers - 1):

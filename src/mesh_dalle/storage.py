@@ -32,6 +32,12 @@ def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names]) if folder else "/".join(names)
 
 
+def is_within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it, through whatever links."""
+    path, folder = (absolute(x) if is_remote(x) else os.path.realpath(x) for x in (path, folder))
+    return f"{path}/".startswith(f"{folder}/")
+
+
 def exists(path: str) -> bool:
     return _gfile().exists(path) if is_remote(path) else os.path.exists(path)
 

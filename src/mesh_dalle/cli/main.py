@@ -24,8 +24,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def run_command(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="mesh-dalle", description="Train DALL-E-style text-to-image models.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
@@ -35,8 +34,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run_command=module.run)
     args = parser.parse_args(argv)
+    args.run_command(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args.run_command(args)
+        run_command(sys.argv[1:] if argv is None else argv)
     except Interrupted as stop:
         say(str(stop))
         return stop.status

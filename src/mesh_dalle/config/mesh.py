@@ -35,6 +35,10 @@ class MeshPlan:
         """Into how many parts a dimension is split."""
         return self.axes[self.rules[dimension]] if dimension in self.rules else 1
 
+    def whole_batch(self, wanted: int) -> int:
+        """`wanted`, rounded up to what the mesh can split."""
+        return math.ceil(wanted / self.ways("batch_dim")) * self.ways("batch_dim")
+
     @property
     def warnings(self) -> list[str]:
         unused = [axis for axis, size in self.axes.items() if size > 1 and axis not in self.rules.values()]

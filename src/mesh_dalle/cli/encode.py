@@ -1,0 +1,26 @@
+"""`mesh-dalle encode`."""
+
+import argparse
+
+from mesh_dalle.cli import options
+from mesh_dalle.console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    options.add_devices(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config, cluster = options.config_of(args, "dalle"), options.cluster_of(args)
+    from mesh_dalle.compat import short_errors
+    from mesh_dalle.training import runs, signals, stored, token_cache
+    from mesh_dalle.training.inputs import find_inputs
+
+    with short_errors(), signals.stop_requests():
+        resumed = runs.resumable(stored.checkpoint_folder(config.model_path))
+        splits = token_cache.cached_tokens(find_inputs(config, cluster, resumed), cluster)
+    for split in splits.present:
+        say(f"{split.folder} holds the tokens of {split.records:,} {split.name} images.")
+    overrides = [word for override in args.set for word in ("--set", override)]
+    options.suggest("Next", "mesh-dalle", "train-dalle", "--model", args.model, *overrides)

@@ -1,0 +1,44 @@
+"""What `train-vae` and `train-dalle` have in common."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from mesh_dalle.cli import options
+from mesh_dalle.console import say
+from mesh_dalle.errors import UserError
+
+if TYPE_CHECKING:
+    from mesh_dalle.training.stored import StoredModel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    options.add_devices(parser)
+    parser.add_argument(
+        "--new", action="store_true", help="delete the run at model_path and start afresh, after asking"
+    )
+    parser.add_argument("--yes", action="store_true", help="with --new, do not ask")
+
+
+def train(args: argparse.Namespace, model_type: str) -> "StoredModel":
+    config = options.config_of(args, model_type)
+
+    def confirm(folder: str) -> None:
+        if args.yes:
+            return
+        if not sys.stdin.isatty():
+            raise UserError(f"--new would delete the run in {folder}, and there is no terminal to ask at. Add --yes.")
+        say(f"Delete the run in {folder}, with its checkpoints? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UserError(f"{folder} is left as it was. Without --new, training carries on from it.")
+
+    cluster = options.cluster_of(args)
+    from mesh_dalle.compat import short_errors
+    from mesh_dalle.training import trainer
+
+    with short_errors():
+        model = trainer.train(config, cluster, confirm if args.new else None)
+    say(f"{model.folder} holds the run at step {model.step:,}: checkpoints, config.json and metrics.jsonl.")
+    options.suggest("Curves and pictures", "tensorboard", "--logdir", model.folder)
+    return model

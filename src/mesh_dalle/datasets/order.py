@@ -1,0 +1,53 @@
+"""The order of training examples: a function of the seed alone, which can be entered at any position.
+
+Each epoch shuffles the files, deals them into windows that fit in memory, and shuffles the records of each window.
+Every file's record count is known, so starting at any position reads only the window that holds it.
+"""
+
+import math
+
+from mesh_dalle.compat import tf
+from mesh_dalle.datasets.splits import SplitFiles
+
+# Changing this changes the order, and so the course of runs that are resumed.
+WINDOW_BYTES = 2**29
+_PARALLEL_READS = 8
+
+
+def _permutation(size: tf.Tensor, seed: int, epoch: tf.Tensor, draw: tf.Tensor | int) -> tf.Tensor:
+    key = tf.stack([seed * 2**32 + epoch, tf.cast(draw, tf.int64)])
+    return tf.argsort(tf.random.stateless_uniform([size], key, dtype=tf.float64), stable=True)
+
+
+def in_sequence(split: SplitFiles) -> tf.data.Dataset:
+    """Each record, or each image file's path, once."""
+    paths = [file.path for file in split.files]
+    return tf.data.TFRecordDataset(paths) if split.kind == "records" else tf.data.Dataset.from_tensor_slices(paths)
+
+
+def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDOW_BYTES) -> tf.data.Dataset:
+    """(position, record) pairs without end, from position `start` on."""
+    paths = tf.constant([file.path for file in split.files])
+    counts = tf.constant([file.records for file in split.files], tf.int64)
+    files, total = len(split.files), split.records
+    windows = math.ceil(files / max(1, window_bytes // max(1, *(file.bytes for file in split.files))))
+    edges = tf.constant([files * window // windows for window in range(windows + 1)], tf.int64)
+
+    def windows_of(epoch: tf.Tensor) -> tf.data.Dataset:
+        order = _permutation(files, seed, epoch, 0)
+        offsets = epoch * total + tf.gather(tf.pad(tf.cumsum(tf.gather(counts, order)), [[1, 0]]), edges)
+        first = tf.reduce_sum(tf.cast(offsets[1:] <= start, tf.int64))
+        return tf.data.Dataset.range(first, windows).map(
+            lambda w: (epoch, w, tf.gather(paths, order[edges[w] : edges[w + 1]]), offsets[w], offsets[w + 1])
+        )
+
+    def load(epoch: tf.Tensor, window: tf.Tensor, items: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> tuple:
+        if split.kind == "records":
+            records = tf.data.TFRecordDataset(items, num_parallel_reads=_PARALLEL_READS)
+            items = tf.data.experimental.get_single_element(records.batch(end - begin, drop_remainder=True))
+        resume = tf.maximum(begin, start)
+        return tf.range(resume, end), tf.gather(
+            items, _permutation(end - begin, seed, epoch, window + 1)[resume - begin :]
+        )
+
+    return tf.data.Dataset.range(start // total, 2**62).flat_map(windows_of).map(load).prefetch(1).unbatch()

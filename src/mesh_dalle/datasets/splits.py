@@ -1,0 +1,185 @@
+"""Finds the files of a training or evaluation split, and checks them before a step is paid for."""
+
+import fnmatch
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from mesh_dalle import storage
+from mesh_dalle.config.schema import DatasetConfig
+from mesh_dalle.datasets.manifest import Manifest, Shard, Split, read_manifest
+from mesh_dalle.datasets.records import count_records, decode_example, read_records
+from mesh_dalle.datasets.workspace import is_unfinished
+from mesh_dalle.errors import UserError
+
+MAX_SHARD_BYTES = 2**32  # a shard is shuffled in memory
+MAX_IMAGE_FILES = 5_000_000  # their names are a constant of the graph
+_DECODABLE = (".jpg", ".jpeg", ".png", ".gif", ".bmp")
+_LOOK_UPS_AT_ONCE = 16
+
+# Records in each file without a manifest, by `File.key`. A run keeps them, so that resuming does not count again.
+Counts = dict[str, int]
+
+
+class File(NamedTuple):
+    path: str
+    records: int
+    bytes: int
+    sha256: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.path}:{self.bytes}"
+
+
+@dataclass(frozen=True)
+class SplitFiles:
+    name: Split
+    kind: Literal["records", "image_files"]
+    files: tuple[File, ...]
+    manifest: Manifest | None = None
+
+    @property
+    def records(self) -> int:
+        return sum(file.records for file in self.files)
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.files[0].path)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the content where a manifest gives it, and otherwise of names and sizes. Moving the folder keeps it."""
+        listing = [(posixpath.basename(file.path), *file[1:]) for file in self.files]
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+
+
+class Splits(NamedTuple):
+    train: SplitFiles
+    eval: SplitFiles | None
+
+    @property
+    def present(self) -> list[SplitFiles]:
+        return [split for split in self if split]
+
+    @property
+    def for_evaluation(self) -> SplitFiles:
+        return self.eval or self.train
+
+
+def _checked(folder: str, shards: list[Shard]) -> list[File]:
+    def check(shard: Shard) -> File:
+        path = storage.join(folder, shard.file)
+        if not storage.exists(path):
+            raise UserError(f"{path} is in its folder's manifest, but missing. Copy it again, or build it again.")
+        if (size := storage.size(path)) != shard.bytes:
+            raise UserError(
+                f"{path} is truncated or changed: it has {size:,} bytes, and the manifest says {shard.bytes:,}. "
+                "Copy it again, or build it again."
+            )
+        return File(path, shard.records, shard.bytes, shard.sha256)
+
+    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
+        return list(pool.map(check, shards))
+
+
+def from_manifest(folder: str, manifest: Manifest, name: Split) -> SplitFiles | None:
+    shards = manifest.shards.get(name)
+    return SplitFiles(name, "records", tuple(_checked(folder, shards)), manifest) if shards else None
+
+
+def _counted(path: str, known: Mapping[str, int]) -> File:
+    file = File(path, 0, storage.size(path))
+    if file.bytes > MAX_SHARD_BYTES:
+        raise UserError(f"{path} is over {MAX_SHARD_BYTES:,} bytes, the limit for one shard. Split it into several.")
+    return file._replace(records=known[file.key] if file.key in known else count_records(path))
+
+
+def _foreign_records(name: Split, paths: list[str], known: Mapping[str, int]) -> SplitFiles:
+    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
+        files = tuple(file for file in pool.map(lambda path: _counted(path, known), paths) if file.records)
+    if not files:
+        raise UserError(f"dataset.{name}_path: {paths[0]} and the other files that it matches are empty.")
+    try:
+        features = decode_example(next(read_records(files[0].path)))
+    except ValueError:
+        features = {}
+    if "image" not in features:
+        raise UserError(f"{files[0].path} has no `image` feature. Convert it with `mesh-dalle build-dataset`.")
+    return SplitFiles(name, "records", files)
+
+
+def _image_files(name: Split, paths: list[str]) -> SplitFiles:
+    if len(paths) > MAX_IMAGE_FILES:
+        raise UserError(f"dataset.{name}_path matches over {MAX_IMAGE_FILES:,} files. Use `mesh-dalle build-dataset`.")
+    for path in paths:
+        if not path.lower().endswith(_DECODABLE):
+            raise UserError(
+                f"dataset.{name}_path matches {path}, but a glob of images may hold only {', '.join(_DECODABLE)}. "
+                "Narrow it, use `mesh-dalle build-dataset`, or set dataset.tfrecords to true if these are TFRecords."
+            )
+    return SplitFiles(name, "image_files", tuple(File(path, 1, 0) for path in paths))
+
+
+def _from_glob(name: Split, pattern: str, tfrecords: bool | None, known: Mapping[str, int]) -> SplitFiles:
+    paths = storage.glob(pattern)
+    if not paths:
+        raise UserError(f"dataset.{name}_path: nothing is at {pattern}. `mesh-dalle build-dataset` makes a dataset.")
+    if not (any(".tfrecord" in posixpath.basename(path) for path in paths) if tfrecords is None else tfrecords):
+        return _image_files(name, paths)
+
+    manifests = {folder: read_manifest(folder) for folder in sorted({posixpath.dirname(path) for path in paths})}
+    for folder, manifest in manifests.items():
+        if not manifest and is_unfinished(folder):
+            raise UserError(f"{folder} is an unfinished dataset. Run its build-dataset command again to finish it.")
+    if not any(manifests.values()):
+        return _foreign_records(name, paths, known)
+    if len({manifest and (manifest.image_size, str(manifest.tokenizer)) for manifest in manifests.values()}) > 1:
+        raise UserError(
+            f"dataset.{name}_path matches datasets that differ in tokenizer or image size. Build them as one."
+        )
+
+    files = []
+    for folder, manifest in manifests.items():
+        assert manifest
+        shards = [shard for split in manifest.shards.values() for shard in split]
+        files += _checked(folder, [s for s in shards if fnmatch.fnmatchcase(s.file, posixpath.basename(pattern))])
+    for stranger in sorted(set(paths) - {file.path for file in files}):
+        raise UserError(f"dataset.{name}_path matches {stranger}, which is not in its folder's manifest. Narrow it.")
+    return SplitFiles(name, "records", tuple(files), manifest)
+
+
+def _find(name: Split, path: str, tfrecords: bool | None, known: Mapping[str, int]) -> SplitFiles | None:
+    if not storage.is_folder(path):
+        return _from_glob(name, path, tfrecords, known)
+    manifest = read_manifest(path)
+    if manifest is None or manifest.kind != "images":
+        raise UserError(
+            f"dataset.{name}_path: {path} is not a finished dataset. Run `mesh-dalle build-dataset` to make or finish "
+            f"one, or give a glob such as {path}/*.tfrecords."
+        )
+    # A dataset of its own for evaluation need not have been split.
+    return from_manifest(path, manifest, name) or (from_manifest(path, manifest, "train") if name == "eval" else None)
+
+
+def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits:
+    """With no `eval_path`, a dataset's folder gives its own evaluation split."""
+    train = _find("train", storage.absolute(dataset.train_path), dataset.tfrecords, known)
+    if train is None:
+        raise UserError(f"dataset.train_path: {dataset.train_path} holds no training images.")
+    if dataset.eval_path is None:
+        whole = train.manifest and storage.is_folder(storage.absolute(dataset.train_path))
+        return Splits(train, from_manifest(train.folder, train.manifest, "eval") if whole and train.manifest else None)
+    held_out = _find("eval", storage.absolute(dataset.eval_path), dataset.tfrecords, known)
+    return Splits(train, None if held_out and held_out.files == train.files else held_out)
+
+
+def home_folder(dataset: DatasetConfig) -> str:
+    """The deepest folder that holds all of the training split."""
+    path = storage.absolute(dataset.train_path)
+    return path if storage.is_folder(path) else posixpath.dirname(re.split(r"[*?[]", path)[0])

@@ -1,0 +1,24 @@
+"""The names that a layout can split. Every other dimension is whole on each device."""
+
+from mesh_dalle.compat import mtf
+from mesh_dalle.config.schema import padded_vocabulary
+
+
+def batch(size: int) -> mtf.Dimension:
+    return mtf.Dimension("batch_dim", size)
+
+
+def embed(size: int) -> mtf.Dimension:
+    return mtf.Dimension("embed_dim", size)
+
+
+def heads(count: int) -> mtf.Dimension:
+    return mtf.Dimension("heads", count)
+
+
+def intermediate(size: int) -> mtf.Dimension:
+    return mtf.Dimension("intermediate_expanded", size)
+
+
+def vocabulary(tokens: int) -> mtf.Dimension:
+    return mtf.Dimension("vocab_dim", padded_vocabulary(tokens))
