@@ -137,7 +137,12 @@ def _flattened(image: Image.Image, background: Colour) -> Image.Image:
 
 def _resize(image: Image.Image, width: int, height: int) -> np.ndarray:
     """Of OpenCV's filters only INTER_AREA is antialiased, and it is blocky when it enlarges."""
-    pixels, ratio = np.asarray(image), max(image.size) / max(width, height)
-    if 1.4 < ratio < 2:  # exact halving is vectorised: this detour has the same frequency response at half the cost
-        pixels = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_LINEAR)
-    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA if ratio >= 1 else cv2.INTER_CUBIC)
+    ratio = max(image.size) / max(width, height)
+    if not 1.4 < ratio < 2:
+        interpolation = cv2.INTER_AREA if ratio >= 1 else cv2.INTER_CUBIC
+        return cv2.resize(np.asarray(image), (width, height), interpolation=interpolation)
+    # Exact halving is vectorised: this detour has the same frequency response at half the cost. Four bytes a pixel
+    # is how Pillow holds the picture, and suits the vector code too.
+    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
+    doubled = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_LINEAR)
+    return cv2.cvtColor(cv2.resize(doubled, (width, height), interpolation=cv2.INTER_AREA), cv2.COLOR_RGBA2RGB)
