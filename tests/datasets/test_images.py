@@ -105,6 +105,12 @@ def test_shrinking_averages_away_stripes_too_fine_to_show(tmp_path, side):
     assert images.load_image(saved(tmp_path / "a.png", stripes), 64).std() < 30  # bilinear leaves about 70
 
 
+@pytest.mark.parametrize("size", [16, 34, 44, 50, 100])
+def test_every_scale_keeps_the_picture(tmp_path, size):
+    expected = COLOURS.repeat(size // 2, axis=0).repeat(size // 2, axis=1)
+    assert difference(images.load_image(saved(tmp_path / "a.png", QUARTERS), size), expected) < 2
+
+
 def test_crop_keeps_the_centre_and_pad_keeps_everything(tmp_path):
     path = saved(tmp_path / "a.png", np.pad(QUARTERS, ((0, 0), (32, 32), (0, 0))))
     assert (images.square(path, 2) == COLOURS).all()

@@ -57,12 +57,13 @@ def test_hugging_face_image_folder(root, out):
     assert built(root, out) == {0: ["cat"], 1: ["dog"]}
 
 
+@pytest.mark.parametrize("spelling", [int, float, str])
 @pytest.mark.parametrize("given", ["annotations/captions_train2017.json", ""])
-def test_coco(root, out, given):
+def test_coco(root, out, given, spelling):
     write_images(root, "train2017/9.png", "train2017/25.png", "train2017/30.png", "val2017/9.png")
     captions = [(9, "A cat. \n"), (25, "a dog"), (404, "lost"), (9, "the cat")]
     content = {
-        "images": [{"id": number, "file_name": f"{number}.png"} for number in (9, 25, 30)],
+        "images": [{"id": spelling(number), "file_name": f"{number}.png"} for number in (9, 25, 30)],
         "annotations": [{"id": 1, "image_id": number, "caption": text} for number, text in captions],
     }
     write(root / "annotations/captions_train2017.json", json.dumps(content))
@@ -97,6 +98,13 @@ def test_text_files_beside_images_hold_a_caption_a_line(root, out, tmp_path):
     assert built(root, out, *LENIENT) == {0: ["one", "two"], 1: ["dog"], 2: ["bird"]}
     assert skipped(out, "image", "reason") == [("lost.txt", "missing image"), ("y/alone.png", "no caption")]
     assert built(root / "x/a.png", tmp_path / "whole", "--txt-captions", "whole") == {0: ["one two"]}
+
+
+def test_a_caption_file_may_be_named_like_a_licence(root, out):
+    write_images(root, "license plate.png")
+    write(root / "license plate.txt", "a car")
+    write(root / "LICENSE.txt", "MIT")
+    assert built(root, out) == {0: ["a car"]} and not skipped(out)
 
 
 def test_text_files_in_another_folder_are_paired_only_where_it_is_certain(root, out):
@@ -140,6 +148,23 @@ def test_webdataset_with_its_own_keys(root, out, capsys):
     assert built(source, out, "--image-column", "img", "--caption-column", "cap") == {5: ["cat"]}
 
 
+@pytest.mark.parametrize(
+    ("options", "captions"),
+    [
+        ((), ["cat"]),
+        (("--caption-column", "json"), ["cat"]),
+        (("--caption-column", "alt", "--caption-column", "caption"), ["one", "two", "cat"]),
+    ],
+)
+def test_webdataset_with_captions_in_its_json_files(root, out, options, captions):
+    metadata = [b'{"caption": "cat",\n"alt": ["one", "two"]}', b'{"width": 16}', b'{"caption": "cut']
+    members = {}
+    for number, content in enumerate(metadata):
+        members |= {f"{number}.png": numbered_png(number), f"{number}.json": content}
+    assert built(write(root / "a.tar", tar_bytes(members)), out, *LENIENT, *options) == {0: captions}
+    assert skipped(out, "image", "reason") == [("1.png", "no caption"), ("2.png", "broken line")]
+
+
 @pytest.mark.parametrize("length", [3072, 3100, 3600])  # before, in and after the last member's header
 def test_a_tar_cut_short_keeps_its_whole_samples_and_is_reported(root, out, length):
     assert built(write(root / "a.tar", tar_bytes(TWO_SAMPLES)[:length]), out, *LENIENT) == {0: ["one caption"]}
@@ -166,7 +191,8 @@ def test_several_sources_at_once(root, out, capsys):
         ("a.xlsx", "x", "Save it as CSV"),
         ("metadata.parquet", "x", "JSON lines"),
         ("a.jsonl", "\n", "holds no images"),
-        ("a.csv", "", "no header"),
+        ("a.csv", "\n", "a.csv is empty"),
+        ("a.token", "a.jpg#0\tcat\tchecked\n", "Add a header"),
         ("a.json", '{"images": [', "not valid JSON"),
         ("a.json", '{"images": [], "annotations": [{"bbox": []}]}', "has no captions"),
         ("a.tfrecords", records.frame(records.encode_example({"image": b"x", "caption": [1]})), "dataset.train_path"),

@@ -30,6 +30,11 @@ SAME_AS_CLEAN = {
     "tabs.txt": "file\ttext\n" + TABBED,
     "windows.jsonl": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n").replace("pics/", "pics\\\\"),
     "lines.json": JSON_LINES.replace("image_path", "File Name"),
+    "colour-codes.csv": CLEAN.replace("a red", "\x1b[1;32ma\x1b[0m red"),
+    "flickr.token": TABBED.replace(".png", ".png#0"),
+    "flickr-from-a-spreadsheet.txt": CLEAN.partition("\n")[2].replace(".png,", ".png#0;"),
+    "flickr-with-more-columns.tsv": "image\ttext\tnote\n" + TABBED.replace(".png", ".png#0").replace("\n", "\tok\n"),
+    "array.jsonl": "[\n" + ",\n".join(JSON_LINES.splitlines()) + "\n]",
     "array.json": f"[{','.join(JSON_LINES.splitlines())}]",
 }
 

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="the same for the caption; repeat it for several",
+        help="the same for the caption, or a key of a tar's .json files; repeat it for several",
     )
     add("--image-root", metavar="DIR", help="where a list's image paths start (default: near the list)")
     add("--txt-captions", choices=["auto", "lines", "whole"], help="a .txt file is a caption a line, or one caption")

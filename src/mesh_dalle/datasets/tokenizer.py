@@ -21,7 +21,8 @@ FILE_NAME = "tokenizer.json"
 
 _HUB_NAMES = {"gpt2": "openai-community/gpt2"}
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f]")
-_INVISIBLE_CHARACTERS = re.compile("[\u200b\ufeff\ud800-\udfff]")  # zero-width spaces, and halves of a cut emoji
+# Zero-width spaces, halves of a cut emoji, and the colour codes in a captioning program's redirected output.
+_INVISIBLE_CHARACTERS = re.compile("[\u200b\ufeff\ud800-\udfff]|\x1b\\[[0-9;]*m")
 # Its ids tell apart tokenizers that share a vocabulary but differ in case folding, accents or word splitting.
 _PROBE = "A Café's 12 naïve RED-cats, ﬁne (猫)!"
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from mesh_dalle import storage
 from mesh_dalle.console import say, warn
 from mesh_dalle.datasets.settings import SourceOptions
-from mesh_dalle.datasets.sources import coco, flickr, folders, json_lines, paths, tables, tfrecords, webdataset
+from mesh_dalle.datasets.sources import coco, folders, paths, tables, tfrecords, webdataset
 from mesh_dalle.datasets.sources.rows import Row, is_image_name
 from mesh_dalle.datasets.workspace import is_dataset
 from mesh_dalle.errors import UserError
 
 _LISTS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), json_lines.read),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), coco.read_lines_or_list),
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".token"), tables.read),
     ".json": coco.read,
 }
@@ -58,8 +58,7 @@ def _suffix(path: str) -> str:
 def _read_file(path: str, options: SourceOptions) -> Iterator[Row]:
     suffix = _suffix(path)
     if suffix in _LISTS:
-        read = flickr.read if _LISTS[suffix] is tables.read and flickr.recognises(path, options) else _LISTS[suffix]
-        return paths.located(path, read(path, options), options.image_root)
+        return paths.located(path, _LISTS[suffix](path, options), options.image_root)
     if suffix in _ARCHIVES:
         return _ARCHIVES[suffix](path, options)
     if is_image_name(path):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -28,6 +30,14 @@ def read(path: str, options: SourceOptions) -> Iterator[Row]:
         raise UserError(f'{path} is neither a COCO caption file, with "images" and "annotations", nor a list of rows.')
 
 
+def read_lines_or_list(path: str, options: SourceOptions) -> Iterator[Row]:
+    """A .jsonl file, which `json.dump` of all the rows leaves as one list."""
+    with open(path, encoding=options.encoding, errors="replace") as file, suppress(UnicodeError):
+        if re.match(r"\s*\[\s*\{", file.read(100)):
+            return read(path, options)
+    return json_lines.read(path, options)
+
+
 def _holds_json_lines(path: str, options: SourceOptions) -> bool:
     """Several tools, pandas among them, write JSON lines to a .json file."""
     head = [line.text.strip() for line in islice(read_lines(path, options.encoding), 2)]
@@ -47,8 +57,10 @@ def _load(path: str, encoding: str) -> Any:
 
 
 def _text(entry: Any, key: str) -> str:
-    """Ids are compared as text, because exporters differ on whether they are numbers."""
+    """Ids are compared as text, because exporters write one id as 7, 7.0 or "7"."""
     value = entry.get(key) if isinstance(entry, dict) else None
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     return str(value) if isinstance(value, str | int) else ""
 
 

@@ -41,11 +41,14 @@ def image_column(names: Sequence[str], options: SourceOptions) -> int:
     return _find(names, "image", options.image_column, _IMAGE_NAMES)
 
 
+def caption_column(names: Sequence[str], chosen: str | None) -> int:
+    return _find(names, "caption", chosen, _CAPTION_NAMES)
+
+
 @lru_cache(maxsize=64)
 def find_columns(names: tuple[str, ...], options: SourceOptions) -> Columns:
     """Case, spaces, hyphens and underscores do not matter."""
     image = image_column(names, options)
     if options.no_captions:
         return Columns(image, ())
-    wanted = options.caption_columns or (None,)
-    return Columns(image, tuple(_find(names, "caption", chosen, _CAPTION_NAMES) for chosen in wanted))
+    return Columns(image, tuple(caption_column(names, chosen) for chosen in options.caption_columns or (None,)))

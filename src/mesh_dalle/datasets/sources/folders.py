@@ -34,8 +34,8 @@ def walk(root: str) -> Iterator[tuple[str, list[str]]]:
 def _pairs(root: str) -> Iterator[tuple[str | None, str | None]]:
     """(image, text) for cat.png with cat.txt or cat.png.txt beside it, and None for a half that is not there."""
     for folder, names in walk(root):
-        texts = {name[:-4]: name for name in names if name.lower().endswith(".txt") and not _NOT_CAPTIONS.match(name)}
-        unused = dict(texts)
+        texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+        unused = {key: name for key, name in texts.items() if not _NOT_CAPTIONS.match(name)}
         for name in filter(is_image_name, names):
             key = name if name in texts else os.path.splitext(name)[0]
             unused.pop(key, None)

@@ -34,8 +34,12 @@ def object_row(path: str, number: int, entry: Any, options: SourceOptions) -> Ro
     image = values[columns.image]
     if not isinstance(image, str):
         return Row(path, number, problem=Problem("broken line", "the image's path is not a string"))
-    cells = [values[column] for column in columns.captions]
+    return with_captions(Row(path, number, image), [values[column] for column in columns.captions])
+
+
+def with_captions(row: Row, cells: list[Any]) -> Row:
+    """Each cell is a caption, a list of them, or null."""
     captions = [item for cell in cells for item in (cell if isinstance(cell, list) else [cell]) if item is not None]
     if not all(isinstance(caption, str) for caption in captions):
-        return Row(path, number, image, problem=Problem("broken line", "a caption is not a string"))
-    return Row(path, number, image, captions)
+        return row._replace(problem=Problem("broken line", "a caption is not a string"))
+    return row._replace(captions=captions)

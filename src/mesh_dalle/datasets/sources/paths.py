@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from mesh_dalle.console import say
+from mesh_dalle.datasets.sources.flickr import without_number
 from mesh_dalle.datasets.sources.rows import Location, Problem, Row, is_url
 from mesh_dalle.errors import UserError
 
@@ -38,7 +39,7 @@ def located(path: str, rows: Iterator[Row], image_root: str | None) -> Iterator[
 
 def _spellings(name: str) -> Iterator[str]:
     yield name
-    typed = os.path.expanduser(name.strip().replace("\\", "/"))
+    typed = os.path.expanduser(without_number(name).strip().replace("\\", "/"))
     # macOS and Windows compose accents differently, and Linux tells the two apart.
     yield from (typed, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
 

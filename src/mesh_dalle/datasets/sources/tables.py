@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mesh_dalle.datasets.settings import SourceOptions
 from mesh_dalle.datasets.sources.columns import Columns, NoColumn, find_columns, image_column
+from mesh_dalle.datasets.sources.flickr import without_number
 from mesh_dalle.datasets.sources.rows import Problem, Row, is_image_name, is_url
 from mesh_dalle.datasets.sources.text import Line, read_lines
 from mesh_dalle.errors import UserError
@@ -81,17 +82,23 @@ def _split(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[Line, list[s
         yield taken[0], cells
 
 
+def _names_image(cell: str) -> bool:
+    return is_image_name(without_number(cell))
+
+
 def _starts_a_row(text: str, delimiter: str) -> bool:
     """Whether it names an image before any quote that could close the cell left open above."""
-    return delimiter in text and any(map(is_image_name, text.partition('"')[0].split(delimiter)))
+    return delimiter in text and any(map(_names_image, text.partition('"')[0].split(delimiter)))
 
 
 def _find_layout(path: str, options: SourceOptions) -> _Layout:
     head = list(islice(_lines(path, options), _HEADER_WITHIN))
+    if not head:
+        raise UserError(f"{path} is empty.")
     trials = [(*next(_split(iter([line]), delimiter)), delimiter) for line, delimiter in product(head, _DELIMITERS)]
     complaint = None
     for line, cells, delimiter in trials:
-        if any(map(is_image_name, cells)):  # a row already, so no later line is the header
+        if any(map(_names_image, cells)):  # a row already, so no later line is the header
             break
         try:
             return _Layout(delimiter, find_columns(tuple(cells), options), cells, line.number + 1)
@@ -104,12 +111,12 @@ def _find_layout(path: str, options: SourceOptions) -> _Layout:
 
     # With no header, the first line must already be a row: it cannot be told from a header of unknown names.
     for _, cells, delimiter in trials[: len(_DELIMITERS)]:
-        images = [c for c, cell in enumerate(cells) if (is_image_name(cell) or is_url(cell)) and not _mixed(cell)]
+        images = [c for c, cell in enumerate(cells) if (_names_image(cell) or is_url(cell)) and not _mixed(cell)]
         if images and (options.no_captions or is_url(cells[images[0]])):
             return _Layout(delimiter, Columns(images[0], ()), [""] * len(cells), 1)
         if images and len(cells) == 2 and not options.caption_columns:
             return _Layout(delimiter, Columns(images[0], (1 - images[0],)), ["", ""], 1)
-    start = head[0].text.strip()[:80] if head else ""
+    start = head[0].text.strip()[:80]
     raise UserError(
         f"{path} has no header that names an image column and a caption column; it starts {start!r}. "
         "Add a header such as image_path,caption, or pass --image-column and --caption-column."

@@ -1,11 +1,16 @@
 """WebDataset tars, as img2dataset also writes them: neighbouring members with one key make a sample."""
 
+import json
 import os
 import tarfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
+from typing import IO
 
 from mesh_dalle.datasets.settings import SourceOptions
+from mesh_dalle.datasets.sources.columns import NoColumn, caption_column
+from mesh_dalle.datasets.sources.json_lines import with_captions
 from mesh_dalle.datasets.sources.rows import Location, Problem, Row, is_image_name
 from mesh_dalle.datasets.sources.text import with_caption_file
 
@@ -53,11 +58,33 @@ def _sample(tar: tarfile.TarFile, row: Row, members: dict[str, tarfile.TarInfo],
     if options.no_captions:
         return row
     captions: list[str] = []
-    for extension in options.caption_columns or _CAPTION_EXTENSIONS:
-        if extension.lower() in members and (file := tar.extractfile(members[extension.lower()])):
-            row = with_caption_file(row, file, options, whole_by_default=True)
+    texts = [extension for extension in _CAPTION_EXTENSIONS if extension in members]
+    for name in options.caption_columns or texts or ["json"]:
+        extension = name.lower() if name.lower() in members else "json"
+        if extension in members and (file := tar.extractfile(members[extension])):
+            if extension == "json":
+                row = _with_metadata(row, file, None if name.lower() == "json" else name, options)
+            else:
+                row = with_caption_file(row, file, options, whole_by_default=True)
             captions += row.captions or []
     if row.captions is None and not row.problem:
         remedy = "pass --caption-column or --no-captions, or keep each sample together with tar --sort=name"
         return row._replace(problem=Problem("no caption", f"none {held}: {remedy}"))
     return row._replace(captions=captions)
+
+
+def _with_metadata(row: Row, file: IO[bytes], key: str | None, options: SourceOptions) -> Row:
+    """`row` with the captions under one key of the sample's .json file."""
+    row = with_caption_file(row, file, replace(options, txt_captions="whole"), whole_by_default=True)
+    if row.problem or not row.captions:
+        return row
+    try:
+        entry = json.loads(row.captions[0], strict=False)
+    except (ValueError, RecursionError):
+        entry = None
+    if not isinstance(entry, dict):
+        return row._replace(problem=Problem("broken line", "its .json file is not a JSON object"))
+    try:
+        return with_captions(row, [list(entry.values())[caption_column(list(entry), key)]])
+    except NoColumn as error:
+        return row._replace(problem=Problem("no caption", f"its .json file has {error} or --no-captions"))
