@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -19,6 +20,12 @@ import numpy as np
 WORKERS = 2
 DISTINCT_IMAGES = 200
 PHOTO_SIZE, SMALL_SIZE = 256, 32
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # well under seconds x workers, they show that something else had the cores
+    megabytes: float = 0  # the peak resident size of the command's largest process
 
 
 def photo(rng: np.random.Generator, width: int, height: int) -> np.ndarray:
@@ -47,19 +54,18 @@ def write_source(folder: Path, rows: int, width: int, height: int) -> Path:
     return folder / "captions.jsonl"
 
 
-def time_opencv(folder: Path, rows: int) -> float:
+def time_opencv(folder: Path, rows: int) -> Cost:
     cv2.setNumThreads(1)
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     for row in range(rows):
         image = cv2.imread(str(folder / f"{row}.jpg"))
         height, width = image.shape[:2]
         centre = image[:, (width - height) // 2 : (width + height) // 2]
         cv2.imencode(".jpg", cv2.resize(centre, (PHOTO_SIZE, PHOTO_SIZE), interpolation=cv2.INTER_AREA))
-    return time.perf_counter() - started
+    return Cost(time.perf_counter() - started, time.process_time() - cpu_started)
 
 
-def time_build(listing: Path, rows: int, image_size: int) -> tuple[float, float]:
-    """Seconds, and the peak resident megabytes of the command's largest process."""
+def time_build(listing: Path, rows: int, image_size: int) -> Cost:
     out = listing.parent.with_name("dataset")
     options = ["--out", str(out), "--image-size", str(image_size), "--workers", str(WORKERS), "--max-skipped", "0"]
     with tempfile.TemporaryFile("w+") as log:
@@ -73,7 +79,9 @@ def time_build(listing: Path, rows: int, image_size: int) -> tuple[float, float]
     shards = json.loads((out / "manifest.json").read_text())["shards"]
     assert sum(shard["records"] for split in shards.values() for shard in split) == rows
     shutil.rmtree(out)
-    return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Cost(
+        seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    )
 
 
 def main() -> None:
@@ -82,23 +90,24 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20_000, help="small images, then ten times (default: %(default)s)")
     args = parser.parse_args()
 
-    def report(job: str, rows: int, seconds: float, megabytes: float | None = None) -> None:
-        memory = "" if megabytes is None else f"{megabytes:.0f}"
-        print(f"{job:<44}{rows:>9,}{seconds:>9.1f}{rows / seconds:>10,.0f}{memory:>9}", flush=True)
+    def report(job: str, rows: int, cost: Cost) -> None:
+        times = f"{cost.seconds:>9.1f}{cost.cpu_seconds:>9.1f}{rows / cost.seconds:>10,.0f}"
+        print(f"{job:<44}{rows:>9,}{times}{round(cost.megabytes) or '':>9}", flush=True)
 
-    print(f"{'':<44}{'images':>9}{'seconds':>9}{'a second':>10}{'peak MB':>9}")
+    print(f"{'':<44}{'images':>9}{'seconds':>9}{'of CPU':>9}{'a second':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
         listing = write_source(Path(scratch, "photos"), args.photos, 640, 480)
         baseline = time_opencv(listing.parent, args.photos)
         report(f"640x480 to {PHOTO_SIZE}: OpenCV loop, one core", args.photos, baseline)
         photos = time_build(listing, args.photos, PHOTO_SIZE)
-        report(f"640x480 to {PHOTO_SIZE}: build-dataset, {WORKERS} workers", args.photos, *photos)
+        report(f"640x480 to {PHOTO_SIZE}: build-dataset, {WORKERS} workers", args.photos, photos)
         scaling = []
         for rows in (args.rows, 10 * args.rows):
             scaling.append(time_build(write_source(Path(scratch, str(rows)), rows, 48, 36), rows, SMALL_SIZE))
-            report(f"48x36 to {SMALL_SIZE}: build-dataset, {WORKERS} workers", rows, *scaling[-1])
-    seconds, memory = np.divide(scaling[1], scaling[0])
-    print(f"\nbuild-dataset runs at {baseline / photos[0]:.2f} times the OpenCV loop's rate (target: 1.5 or more).")
+            report(f"48x36 to {SMALL_SIZE}: build-dataset, {WORKERS} workers", rows, scaling[-1])
+    seconds, _, memory = np.divide(scaling[1], scaling[0])
+    speed = baseline.seconds / photos.seconds
+    print(f"\nbuild-dataset runs at {speed:.2f} times the OpenCV loop's rate (target: 1.5 or more).")
     print(f"Ten times the rows take {seconds:.1f} times as long and {memory:.2f} times the memory (limits: 11, 1.3).")
 
 
