@@ -1,5 +1,6 @@
 """Cloud TPU types: how many devices a name such as v3-32 stands for, and what each can do."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -46,6 +47,17 @@ class Accelerator:
             return 1
         return self.devices // (4 * self.generation.devices_per_chip)
 
+    @property
+    def topology(self) -> str:
+        """As libtpu names it: the most compact arrangement of the chips, in at least one board of four."""
+        chips = max(4, self.devices // self.generation.devices_per_chip)
+        in_three_axes = self.generation.name in ("v4", "v5p")
+        sides = [4, 4, 4] if in_three_axes and chips >= 64 else [2, 2, 1] if in_three_axes else [2, 2]
+        for factor in range(chips, 1, -1):  # primes, largest first
+            while all(factor % d for d in range(2, math.isqrt(factor) + 1)) and chips // math.prod(sides) % factor == 0:
+                sides[min(reversed(range(len(sides))), key=sides.__getitem__)] *= factor
+        return f"{self.generation.name}:{'x'.join(map(str, sides))}"
+
 
 def parse_accelerator(name: str) -> Accelerator:
     match = re.fullmatch(r"(\w+)-(\d{1,5})", name, re.ASCII)
@@ -53,6 +65,9 @@ def parse_accelerator(name: str) -> Accelerator:
         raise UserError(f"Unknown accelerator {name!r}. Write it as v3-32; the kinds are {', '.join(_GENERATIONS)}.")
     generation, suffix = _GENERATIONS[match[1]], int(match[2])
     smallest, largest = generation.smallest_suffix, generation.largest_suffix
-    if not smallest <= suffix <= largest or (suffix % 8 and suffix not in (1, 4)):
-        raise UserError(f"There is no {name}: sizes run from {smallest} to {largest}, above 8 in multiples of 8.")
+    if not smallest <= suffix <= largest:
+        raise UserError(f"There is no {name}: sizes run from {smallest} to {largest}.")
+    whole_cubes = generation.name in ("v4", "v5p") and suffix % 128 == 0
+    if suffix == 2 or (suffix & (suffix - 1) and not whole_cubes):
+        raise UserError(f"There is no {name}: sizes double from 4 up, and v4 and v5p also come in multiples of 128.")
     return Accelerator(name, generation, suffix // generation.suffix_per_device)

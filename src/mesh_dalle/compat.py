@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mesh_dalle.errors import Failure
@@ -46,6 +46,19 @@ tf.flags.FLAGS.mark_as_parsed()
 
 
 @contextmanager
+def exporting(sum_across_replicas: Callable[..., tf.Tensor]) -> Iterator[None]:
+    """Builds a TPU mesh's graph for XLA outside TPUEstimator: with loops as functions, and another all-reduce."""
+    tpu_ops = mtf.simd_mesh_impl.tpu_ops
+    real, tpu_ops.cross_replica_sum = tpu_ops.cross_replica_sum, sum_across_replicas
+    tf.enable_control_flow_v2()
+    try:
+        yield
+    finally:
+        tf.disable_control_flow_v2()
+        tpu_ops.cross_replica_sum = real
+
+
+@contextmanager
 def short_errors() -> Iterator[None]:
     """TensorFlow's run-time errors, such as a file that it cannot read, without the pages of graph traceback."""
     try:
@@ -60,4 +73,4 @@ def cause_of(error: tf.errors.OpError) -> str:
     return " ".join(line for line in lines if line and not line.startswith(noise))[:1000]
 
 
-__all__ = ["cause_of", "estimator", "mtf", "short_errors", "tf", "tf2", "xla_ops"]
+__all__ = ["cause_of", "estimator", "exporting", "mtf", "short_errors", "tf", "tf2", "xla_ops"]

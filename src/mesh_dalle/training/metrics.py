@@ -24,7 +24,9 @@ class Totals:
     def add(self, vector: tf.Tensor) -> list[tf.Operation]:
         """The host call."""
         zeros = lambda: tf.zeros(vector.shape, tf.float64)  # noqa: E731
-        self.variable = tf.Variable(zeros, trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES], use_resource=True)
+        self.variable = tf.Variable(
+            zeros, trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES], use_resource=True
+        )
         return [self.variable.assign_add(tf.cast(vector, tf.float64), read_value=False)]
 
     def unpack(self, vector: np.ndarray) -> dict[str, np.ndarray]:

@@ -60,9 +60,16 @@ class _InPlaceAdam(mtf.Operation):
             with tf.control_dependencies(decayed):
                 done.append(
                     tf.raw_ops.ResourceApplyAdam(
-                        var=weight.handle, m=m.handle, v=v.handle, grad=gradient * clip, lr=rate,
-                        beta1=config.beta_1, beta2=config.beta_2, epsilon=epsilon,
-                        beta1_power=powers[0], beta2_power=powers[1],
+                        var=weight.handle,
+                        m=m.handle,
+                        v=v.handle,
+                        grad=gradient * clip,
+                        lr=rate,
+                        beta1=config.beta_1,
+                        beta2=config.beta_2,
+                        epsilon=epsilon,
+                        beta1_power=powers[0],
+                        beta2_power=powers[1],
                     )
                 )
             with tf.control_dependencies(done[-1:]):

@@ -1,0 +1,98 @@
+"""The trainer's own step, lowered for a TPU mesh and written as XLA's HLO text. It needs no TPU."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mesh_dalle.compat import exporting, mtf, tf, tf2, xla_ops
+from mesh_dalle.config.mesh import MeshPlan
+from mesh_dalle.config.schema import Config, VaeConfig
+from mesh_dalle.training.mesh import feeds_slices
+from mesh_dalle.training.step import Placement, training_step
+
+_MARKER = "sum_across_replicas"
+_MARKED = re.compile(
+    rf' = (\w+)(\S+) custom-call\((\S.*?)\), custom_call_target="{_MARKER}".*?(\{{\{{[\d,{{}}]+\}}\}})"?$', re.M
+)
+
+
+def _marked_sum(x: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
+    """Only a TPU build of TensorFlow can compile the real operation, so this stands in until the HLO is text."""
+    listed = ",".join("{" + ",".join(map(str, group)) + "}" for group in groups)
+    return xla_ops.xla_custom_call([x], _MARKER, "{" + listed + "}", x.dtype, x.shape)
+
+
+class _Slice:
+    """One device's part of a variable: an argument of the program, and a result that takes its place."""
+
+    def __init__(self, variable: mtf.Variable, impl: "_OfflineMesh") -> None:
+        self.variable = variable
+        self.before = self.after = tf.placeholder(variable.slice_dtype, impl.slice_shape(variable.shape))
+        self.laid_out_tensor = impl.LaidOutTensor([self.before])
+
+    def assign_to_slices(self, assign_fn: Any, values: list[tf.Tensor]) -> tf.Operation:
+        assert assign_fn is mtf.assign_slice
+        (self.after,) = values
+        return tf.no_op()
+
+
+class _OfflineMesh(mtf.simd_mesh_impl.SimdMeshImpl):
+    LaidOutVariable = _Slice
+
+    def __init__(self, plan: MeshPlan) -> None:
+        super().__init__(plan.shape, plan.layout)
+        self._pnum_tensor = tf.placeholder(tf.int32, [])
+
+
+def _features(config: Config, plan: MeshPlan) -> dict[str, tf.Tensor]:
+    size = config.train_batch_size // (plan.devices if feeds_slices(config, plan) else 1)
+    if isinstance(config, VaeConfig):
+        return {"image": tf.placeholder(tf.uint8, [size, *[config.dataset.image_size] * 2, config.n_channels])}
+    lengths = {"text": config.text_seq_len, "tokens": config.image_grid**2}
+    return {name: tf.placeholder(tf.int32, [size, length]) for name, length in lengths.items()}
+
+
+def _compile_to_text(graph: tf.Graph, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> str:
+    definition = tf.graph_util.extract_sub_graph(graph.as_graph_def(), [x.op.name for x in (*arguments, *results)])
+    for node in definition.node:
+        node.device = ""
+    with tf2.__internal__.eager_context.eager_mode():
+        imported = tf.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
+        step = imported.prune([x.name for x in arguments], [x.name for x in results])
+        function = tf2.function(lambda *values: step(*values), jit_compile=True, autograph=False)
+        return function.experimental_get_compiler_ir(*(tf.TensorSpec(x.shape, x.dtype) for x in arguments))("hlo")
+
+
+class OfflineStep:
+    """Its program takes (device number, step, *features, *slices) to (*outputs, *new slices)."""
+
+    def __init__(self, config: Config, plan: MeshPlan) -> None:
+        self._graph = tf.Graph()
+        with self._graph.as_default(), exporting(_marked_sum):
+            self.impl = _OfflineMesh(plan)
+            features, step = _features(config, plan), tf.placeholder(tf.int32, [])
+            placement = Placement(mtf.Mesh(mtf.Graph(), "mesh"), self.impl)
+            lowering, self.outputs, _ = training_step(config, placement, plan.microbatches(config), features, step)
+        self.slices: list[_Slice] = list(lowering.variables.values())
+        self._inputs = [self.impl.pnum_tensor, step, *features.values()]
+
+    def _program(self, inputs: list[tf.Tensor]) -> str:
+        arguments = [*inputs, *(part.before for part in self.slices)]
+        results = [*self.outputs.values(), *(part.after for part in self.slices)]
+        header, body = _compile_to_text(self._graph, arguments, results).split("\n", 1)
+        body = _MARKED.sub(r" = \1\2 all-reduce(\3), replica_groups=\4, to_apply=add_\1", body)
+        adders = (
+            f"add_{kind} {{\n x = {kind}[] parameter(0)\n y = {kind}[] parameter(1)\n ROOT sum = {kind}[] add(x, y)\n}}"
+            for kind in ("f32", "bf16")
+        )
+        # A variable is updated where it lies, so it must not be counted twice.
+        places = (f"{{{len(self.outputs) + i}}}: ({len(inputs) + i}, {{}}, may-alias)" for i in range(len(self.slices)))
+        return "\n".join([f"{header}, input_output_alias={{ {', '.join(places)} }}", *adders, body])
+
+    def program(self) -> str:
+        return self._program(self._inputs)
+
+    def program_after_microbatches(self) -> str:
+        """What runs once a step however many microbatches there are: the sums across the mesh, and the optimizer."""
+        (loop,) = (op for op in self._graph.get_operations() if op.type in ("While", "StatelessWhile"))
+        return self._program(self._inputs + [x for x in loop.outputs if x.consumers()])
