@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import cv2
+from PIL import ImageFile
 
 from mesh_dalle.datasets import images, records
 from mesh_dalle.datasets.index import Entry, seeded_hash
@@ -39,19 +40,26 @@ class Converter:
     tokenizer: Tokenizer | None
 
     def __call__(self, entry: Entry) -> Record | Problem:
+        return self.record(entry, self.image(entry))
+
+    def image(self, entry: Entry) -> bytes | Problem:
         settings = self.settings
         try:
             pixels = images.square(_content(entry.location), settings.image_size, settings.fit, self.background)
         except images.BadImage as error:
             return Problem(error.reason, error.detail)
-        image = images.encode(pixels, settings.stored_format)
+        return images.encode(pixels, settings.stored_format)
+
+    def record(self, entry: Entry, image: bytes | Problem) -> Record | Problem:
+        if isinstance(image, Problem):
+            return image
         first, *more = self._token_lists(entry) or [[]]
         features: dict[str, bytes | list[int]] = {"image": image, "caption": first}
         if more:
             features["more_captions"] = [token for tokens in more for token in tokens]
             features["more_caption_lengths"] = [len(tokens) for tokens in more]
         # The side follows from the stored picture, so copies under other names cannot straddle the split.
-        held_out = seeded_hash(settings.seed, image) < settings.eval_fraction * 2**63
+        held_out = seeded_hash(self.settings.seed, image) < self.settings.eval_fraction * 2**63
         return Record(records.encode_example(features), held_out)
 
     def _token_lists(self, entry: Entry) -> list[list[int]]:
@@ -73,9 +81,15 @@ def _content(location: Location) -> str | bytes:
         return archive.read(location.length)
 
 
+def _use_large_blocks() -> None:
+    bytes(30 << 20)  # once glibc has freed a block this large, it stops handing each picture's pages back to the kernel
+    ImageFile.MAXBLOCK = 4 << 20  # or Pillow hands a picture over in 64 KiB pieces, and copies it again to join them
+
+
 def convert(converter: Converter, entries: Iterator[Entry], workers: int) -> Generator[Record | Problem, None, None]:
     """One result for each entry, in their order. One worker means this process."""
     if workers == 1:
+        _use_large_blocks()
         yield from map(converter, entries)
         return
     context = multiprocessing.get_context("spawn")  # forking is unsafe once TensorFlow has started threads
@@ -103,7 +117,7 @@ def _start_worker(pickled_converter: Any) -> None:
     global _converter
     _converter = pickle.loads(bytes(pickled_converter))
     cv2.setNumThreads(1)
-    bytes(30 << 20)  # once glibc has freed a block this large, it stops handing each picture's pages back to the kernel
+    _use_large_blocks()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -116,4 +130,6 @@ def _exit_with_parent() -> None:
 
 
 def _convert_batch(batch: list[Entry]) -> list[Record | Problem]:
-    return [_converter(entry) for entry in batch]
+    # All the pictures first: each one would push the tokenizer out of the processor's caches.
+    pictures = [_converter.image(entry) for entry in batch]
+    return list(map(_converter.record, batch, pictures))
