@@ -37,6 +37,7 @@ with _silenced_stderr(), warnings.catch_warnings():
     import mesh_tensorflow as mtf
     import tensorflow.compat.v1 as tf
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
+    from tensorflow.compiler.xla.service import hlo_pb2
     from tensorflow_estimator.python.estimator.api._v1 import estimator
 
 # TPUEstimator calls the model_fn inside a loop, where version 2 control flow cannot create variables.
@@ -73,4 +74,4 @@ def cause_of(error: tf.errors.OpError) -> str:
     return " ".join(line for line in lines if line and not line.startswith(noise))[:1000]
 
 
-__all__ = ["cause_of", "estimator", "exporting", "mtf", "short_errors", "tf", "tf2", "xla_ops"]
+__all__ = ["cause_of", "estimator", "exporting", "hlo_pb2", "mtf", "short_errors", "tf", "tf2", "xla_ops"]

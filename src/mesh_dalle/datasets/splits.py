@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mesh_dalle import storage
@@ -164,7 +164,8 @@ def _find(name: Split, path: str, tfrecords: bool | None, known: Mapping[str, in
             f"one, or give a glob such as {path}/*.tfrecords."
         )
     # A dataset of its own for evaluation need not have been split.
-    return from_manifest(path, manifest, name) or (from_manifest(path, manifest, "train") if name == "eval" else None)
+    found = from_manifest(path, manifest, name if manifest.records(name) else "train")
+    return found and replace(found, name=name)
 
 
 def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits:

@@ -71,10 +71,10 @@ def interpreter() -> Path:
     return python
 
 
-def compile_for(accelerator: Accelerator, program: str) -> Account:
+def compile_for(accelerator: Accelerator, program: bytes) -> Account:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "XLA_", "JAX_"))}
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "step.hlo")
-        file.write_text(program)
+        file.write_bytes(program)
         command: list[str | Path] = [interpreter(), "-I", SCRIPT, accelerator.topology, str(accelerator.devices), file]
         return Account(**json.loads(_call("The TPU compiler", command, inherited | OFFLINE).splitlines()[-1]))

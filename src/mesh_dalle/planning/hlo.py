@@ -1,25 +1,50 @@
-"""The trainer's own step, lowered for a TPU mesh and written as XLA's HLO text. It needs no TPU."""
+"""The trainer's own step, lowered for a TPU mesh and written as XLA's HLO. It needs no TPU."""
 
-import re
+import functools
+import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
-from mesh_dalle.compat import exporting, mtf, tf, tf2, xla_ops
+from mesh_dalle.compat import exporting, hlo_pb2, mtf, tf, tf2, xla_ops
 from mesh_dalle.config.mesh import MeshPlan
 from mesh_dalle.config.schema import Config, VaeConfig
 from mesh_dalle.training.mesh import feeds_slices
 from mesh_dalle.training.step import Placement, training_step
 
 _MARKER = "sum_across_replicas"
-_MARKED = re.compile(
-    rf' = (\w+)(\S+) custom-call\((\S.*?)\), custom_call_target="{_MARKER}".*?(\{{\{{[\d,{{}}]+\}}\}})"?$', re.M
-)
 
 
 def _marked_sum(x: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
-    """Only a TPU build of TensorFlow can compile the real operation, so this stands in until the HLO is text."""
-    listed = ",".join("{" + ",".join(map(str, group)) + "}" for group in groups)
-    return xla_ops.xla_custom_call([x], _MARKER, "{" + listed + "}", x.dtype, x.shape)
+    """Only a TPU build of TensorFlow can compile the real operation, so this stands in until the step is HLO."""
+    return xla_ops.xla_custom_call([x], _MARKER, json.dumps(groups), x.dtype, x.shape)
+
+
+def _restore_sums(module: hlo_pb2.HloModuleProto) -> None:
+    instructions = [instruction for computation in module.computations for instruction in computation.instructions]
+    ids = itertools.count(max(part.id for part in (*instructions, *module.computations)) + 1)
+
+    @functools.cache
+    def adder(element_type: int) -> int:
+        scalar, (x, y, total, own) = {"element_type": element_type, "layout": {}}, itertools.islice(ids, 4)
+        parts = [
+            {"id": x, "name": f"x.{x}", "opcode": "parameter", "shape": scalar},
+            {"id": y, "name": f"y.{y}", "opcode": "parameter", "shape": scalar, "parameter_number": 1},
+            {"id": total, "name": f"sum.{total}", "opcode": "add", "shape": scalar, "operand_ids": [x, y]},
+        ]
+        computation = hlo_pb2.HloComputationProto(id=own, name=f"add.{own}", instructions=parts, root_id=total)
+        module.computations.insert(0, computation)  # ahead of its callers
+        return own
+
+    for marker in (instruction for instruction in instructions if instruction.custom_call_target == _MARKER):
+        kept = {name: getattr(marker, name) for name in ("id", "name", "shape", "operand_ids")}
+        groups = [{"replica_ids": group} for group in json.loads(marker.backend_config)]
+        calls = [adder(marker.shape.element_type)]
+        marker.CopyFrom(
+            hlo_pb2.HloInstructionProto(
+                opcode="all-reduce", replica_groups=groups, called_computation_ids=calls, **kept
+            )
+        )
 
 
 class _Slice:
@@ -52,7 +77,7 @@ def _features(config: Config, plan: MeshPlan) -> dict[str, tf.Tensor]:
     return {name: tf.placeholder(tf.int32, [size, length]) for name, length in lengths.items()}
 
 
-def _compile_to_text(graph: tf.Graph, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> str:
+def _to_hlo(graph: tf.Graph, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]) -> hlo_pb2.HloModuleProto:
     definition = tf.graph_util.extract_sub_graph(graph.as_graph_def(), [x.op.name for x in (*arguments, *results)])
     for node in definition.node:
         node.device = ""
@@ -60,7 +85,9 @@ def _compile_to_text(graph: tf.Graph, arguments: Sequence[tf.Tensor], results: S
         imported = tf.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
         step = imported.prune([x.name for x in arguments], [x.name for x in results])
         function = tf2.function(lambda *values: step(*values), jit_compile=True, autograph=False)
-        return function.experimental_get_compiler_ir(*(tf.TensorSpec(x.shape, x.dtype) for x in arguments))("hlo")
+        stages = function.experimental_get_compiler_ir(*(tf.TensorSpec(x.shape, x.dtype) for x in arguments))
+        # Not as text, which leaves out the values of large constants and reads back with zeros in their place.
+        return hlo_pb2.HloModuleProto.FromString(stages("hlo_serialized"))
 
 
 class OfflineStep:
@@ -76,23 +103,20 @@ class OfflineStep:
         self.slices: list[_Slice] = list(lowering.variables.values())
         self._inputs = [self.impl.pnum_tensor, step, *features.values()]
 
-    def _program(self, inputs: list[tf.Tensor]) -> str:
+    def _program(self, inputs: list[tf.Tensor]) -> bytes:
         arguments = [*inputs, *(part.before for part in self.slices)]
         results = [*self.outputs.values(), *(part.after for part in self.slices)]
-        header, body = _compile_to_text(self._graph, arguments, results).split("\n", 1)
-        body = _MARKED.sub(r" = \1\2 all-reduce(\3), replica_groups=\4, to_apply=add_\1", body)
-        adders = (
-            f"add_{kind} {{\n x = {kind}[] parameter(0)\n y = {kind}[] parameter(1)\n ROOT sum = {kind}[] add(x, y)\n}}"
-            for kind in ("f32", "bf16")
-        )
-        # A variable is updated where it lies, so it must not be counted twice.
-        places = (f"{{{len(self.outputs) + i}}}: ({len(inputs) + i}, {{}}, may-alias)" for i in range(len(self.slices)))
-        return "\n".join([f"{header}, input_output_alias={{ {', '.join(places)} }}", *adders, body])
+        module = _to_hlo(self._graph, arguments, results)
+        _restore_sums(module)
+        for index in range(len(self.slices)):  # a variable is updated where it lies, so it must not count twice
+            place = {"output_shape_index": [len(self.outputs) + index], "parameter_number": len(inputs) + index}
+            module.input_output_alias.entries.add(kind="MAY_ALIAS", **place)
+        return module.SerializeToString()
 
-    def program(self) -> str:
+    def program(self) -> bytes:
         return self._program(self._inputs)
 
-    def program_after_microbatches(self) -> str:
+    def program_after_microbatches(self) -> bytes:
         """What runs once a step however many microbatches there are: the sums across the mesh, and the optimizer."""
         (loop,) = (op for op in self._graph.get_operations() if op.type in ("While", "StatelessWhile"))
         return self._program(self._inputs + [x for x in loop.outputs if x.consumers()])

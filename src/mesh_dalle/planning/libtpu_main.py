@@ -1,4 +1,4 @@
-"""Compiles HLO text with the TPU compiler, and prints its account as JSON.
+"""Compiles an HLO module with the TPU compiler, and prints its account as JSON.
 
 This file runs alone, in the compiler's environment: python libtpu_main.py TOPOLOGY DEVICES FILE
 """
@@ -13,26 +13,25 @@ import jax
 import numpy as np
 from jax._src import compiler
 from jax._src.interpreters import mlir
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import _jax
 from jax.experimental import topologies
 from jaxlib.mlir import ir
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def compile_arguments(text: str, devices: list[Any]) -> tuple[Any, ...]:
+def compile_arguments(hlo: bytes, devices: list[Any]) -> tuple[Any, ...]:
     """For a client's `compile`, with one replica on each device."""
-    proto = xla_client.hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto), mlir.make_ir_context())
+    module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo), mlir.make_ir_context())
     options = compiler.get_compile_options(len(devices), 1, np.array(devices)[:, None])
     return module, _jax.DeviceList(tuple(devices)), options
 
 
-def account(topology: str, count: int, text: str) -> dict[str, Any]:
+def account(topology: str, count: int, hlo: bytes) -> dict[str, Any]:
     whole_chips = {"chip_config_name": "megacore"} if topology.startswith(("v4:", "v5p:")) else {}
     devices = topologies.get_topology_desc(topology, "tpu", **whole_chips).devices[:count]
     try:
-        program = devices[0].client.compile(*compile_arguments(text, devices))
+        program = devices[0].client.compile(*compile_arguments(hlo, devices))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -46,4 +45,4 @@ def account(topology: str, count: int, text: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(account(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]).read_text())))
+    print(json.dumps(account(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]).read_bytes())))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from mesh_dalle.compat import tf
+from mesh_dalle.compat import short_errors, tf
 from mesh_dalle.errors import UserError
 
 _CONNECT_SECONDS = 10
@@ -51,7 +51,7 @@ class Cluster:
         config = self.session_config()
         config.ClearField("device_count")
         config.operation_timeout_in_ms = _LIST_SECONDS * 1000
-        with tf.Session(self.master, tf.Graph(), config) as session:
+        with short_errors(), tf.Session(self.master, tf.Graph(), config) as session:
             return tuple(device.name for device in session.list_devices() if device.device_type == kind)
 
 

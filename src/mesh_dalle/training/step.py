@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
     updates: list[tf.Operation]
 
 
-def _import(placement: Placement, features: Features, batch_size: int) -> Batch:
+def import_batch(placement: Placement, features: Features, batch_size: int) -> Batch:
     def imported(x: tf.Tensor) -> mtf.Tensor:
         if x.shape.rank == 0:
             return mtf.import_tf_tensor(placement.mesh, x, [])
@@ -38,7 +38,7 @@ def _import(placement: Placement, features: Features, batch_size: int) -> Batch:
     return {name: imported(x) for name, x in features.items()}
 
 
-def _lower(placement: Placement, outputs: Batch, updates: list[mtf.Operation]) -> Lowered:
+def lower(placement: Placement, outputs: Batch, updates: list[mtf.Operation]) -> Lowered:
     whole = {name: mtf.anonymize(x) for name, x in outputs.items()}  # a TPU exports only what every device has
     # Stacking keeps a pod's graph to a workable number of variables. Checkpoints still hold them one by one.
     stack = local.is_compiled(placement.impl)
@@ -59,7 +59,7 @@ def _model_and_batch(
         model = Vae(placement.mesh, config, training=training)
     else:
         model = Transformer(placement.mesh, config, training=training)
-    return model, model.prepare(_import(placement, features, size))
+    return model, model.prepare(import_batch(placement, features, size))
 
 
 def _microbatch(x: mtf.Tensor, index: mtf.Tensor, parts: int) -> mtf.Tensor:
@@ -103,21 +103,21 @@ def training_step(
     sums, gradients = _gradients(model, batch, microbatches)
     update = optimizer.apply_gradients(config, gradients, step, fused=local.is_compiled(placement.impl))
     sums |= {"examples": mtf.reduce_sum(batch["weight"]), "gradient_norm": update.gradient_norm}
-    return _lower(placement, sums, update.operations)
+    return lower(placement, sums, update.operations)
 
 
 def evaluation_step(config: Config, placement: Placement, features: Features, step: tf.Tensor) -> Lowered:
     model, batch = _model_and_batch(config, placement, features, step, training=False)
     loss, sums = model.loss(batch)
-    return _lower(placement, sums | {"loss": loss, "examples": mtf.reduce_sum(batch["weight"])}, [])
+    return lower(placement, sums | {"loss": loss, "examples": mtf.reduce_sum(batch["weight"])}, [])
 
 
 def prediction_step(config: Config, placement: Placement, task: Task, features: Features) -> Lowered:
-    batch = _import(placement, features, next(iter(features.values())).shape[0])
+    batch = import_batch(placement, features, next(iter(features.values())).shape[0])
     if isinstance(config, DalleConfig):
         model = Transformer(placement.mesh, config, training=False)
         samples = sampling.sample(model, batch, two_passes=task == "sample_in_two_passes")
-        return _lower(placement, {"tokens": samples.tokens, "score": samples.score}, [])
+        return lower(placement, {"tokens": samples.tokens, "score": samples.score}, [])
     vae = Vae(placement.mesh, config, training=False)
     tokens = batch["tokens"] if task == "decode" else vae.encode(batch["image"])
-    return _lower(placement, {"tokens": tokens} if task == "encode" else {"image": vae.decode(tokens)}, [])
+    return lower(placement, {"tokens": tokens} if task == "encode" else {"image": vae.decode(tokens)}, [])

@@ -1,0 +1,116 @@
+"""Tiny configs, and ways to run mesh graphs and training steps without an estimator."""
+
+import numpy as np
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.config.loading import parse_config
+from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.config.schema import VaeConfig
+from mesh_dalle.training import step as steps
+from mesh_dalle.training.cluster import Cluster
+from mesh_dalle.training.mesh import Job, place
+
+NOISY = {"embed_dropout": 0.1, "attention_dropout": 0.1, "residual_dropout": 0.1, "caption_dropout": 0.3}
+_COMMON = {"model_path": "unused", "train_steps": 10, "train_batch_size": 4}
+
+
+def vae_config(**keys):
+    sizes = {"dataset": {"train_path": "unused", "image_size": 8}, "num_tokens": 12, "convblocks": [[2, 8]]}
+    return parse_config(_COMMON | sizes | {"stack_factor": 2} | keys, "a test")
+
+
+def dalle_config(**keys):
+    sizes = {"n_embd": 16, "n_layers": 2, "n_heads": 2, "text_seq_len": 5, "image_grid": 4, "conv_kernel": 3}
+    # 150 ids take 256 rows, so each half of a split vocabulary holds some.
+    data = {"dataset": {"train_path": "unused"}, "vae_model": "unused", "text_vocab_size": 150, "image_vocab_size": 100}
+    return parse_config(_COMMON | sizes | data | {"caption_dropout": 0} | keys, "a test")
+
+
+def job_of(config):
+    return Job(config, choose_mesh(config, None), Cluster())
+
+
+def random_batch(config, seed=0):
+    rng, size = np.random.default_rng(seed), config.train_batch_size
+    if isinstance(config, VaeConfig):
+        return {"image": rng.integers(0, 256, [size, *[config.dataset.image_size] * 2, config.n_channels], np.uint8)}
+    text = rng.integers(0, config.text_vocab_size - 1, [size, config.text_seq_len], np.int32)
+    text[np.arange(config.text_seq_len) >= rng.integers(1, config.text_seq_len + 1, [size, 1])] = (
+        config.text_vocab_size - 1
+    )
+    return {"text": text, "tokens": rng.integers(0, config.image_vocab_size, [size, config.image_grid**2], np.int32)}
+
+
+class Program:
+    """`build(placement, placeholders)` returns a `Lowered`; calling this runs it."""
+
+    def __init__(self, config, examples, build):
+        job = job_of(config)
+        with tf.Graph().as_default() as self.graph:
+            self._inputs = {name: tf.placeholder(np.asarray(x).dtype, np.shape(x)) for name, x in examples.items()}
+            lowering, self._outputs, self._updates = build(place(job), dict(self._inputs))
+            self._variables = {variable.op.name: variable for variable in tf.global_variables()}
+            self._scatter, self._gather = lowering.copy_masters_to_slices(), lowering.copy_slices_to_masters()
+            self._session = tf.Session(config=job.cluster.session_config(job.plan.devices))
+            self._session.run(tf.global_variables_initializer())
+        self._session.run(self._scatter)
+
+    def __call__(self, inputs):
+        return self._session.run([self._outputs, self._updates], {self._inputs[k]: x for k, x in inputs.items()})[0]
+
+    def variables(self):
+        self._session.run(self._gather)
+        return self._session.run(self._variables)
+
+    def load(self, values):
+        assignments = {self._variables[name].initializer: value for name, value in values.items()}
+        self._session.run(list(assignments), {assign.inputs[1]: value for assign, value in assignments.items()})
+        self._session.run(self._scatter)
+
+    def shake(self):
+        """Moves gains, biases and small first weights to where a mistake in using them would show."""
+        rng = np.random.default_rng(1)
+        self.load({name: x + rng.normal(0, 0.15, x.shape) for name, x in sorted(self.variables().items())})
+        return {name: x.astype(np.float64) for name, x in self.variables().items()}
+
+
+def mesh_program(config, examples, function):
+    """`function(mesh, batch)` returns named mesh tensors."""
+
+    def build(placement, features):
+        batch = steps.import_batch(placement, features, config.train_batch_size)
+        return steps.lower(placement, function(placement.mesh, batch), [])
+
+    return Program(config, examples, build)
+
+
+def with_gradients(mesh, loss):
+    variables = mesh.graph.trainable_variables
+    gradients = mtf.gradients([loss], [variable.value for variable in variables])
+    return {"loss": loss} | {variable.name: gradient for variable, gradient in zip(variables, gradients, strict=True)}
+
+
+def trainer(config):
+    def build(placement, features):
+        step = features.pop("step")
+        return steps.training_step(config, placement, job_of(config).plan.microbatches(config), features, step)
+
+    return Program(config, random_batch(config) | {"step": np.int32(0)}, build)
+
+
+def train(config, count):
+    """The losses of the first steps on random batches, and the variables after them."""
+    program = trainer(config)
+    losses = [program(random_batch(config, step) | {"step": step})["loss"] for step in range(count)]
+    return losses, program.variables()
+
+
+def assert_same_variables(actual, expected, tolerance=0.0):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(actual[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def evaluate_tf(build):
+    with tf.Graph().as_default(), tf.Session() as session:
+        return session.run(build())

@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import shapes
+from PIL import Image
+from shapes import refusal, run
+
+import mesh_dalle
+from mesh_dalle.cli.sample import read_prompts
+from mesh_dalle.config.sampling import Sampling
+from mesh_dalle.training import model_fns
+
+
+@pytest.fixture(scope="module")
+def model(project):
+    return mesh_dalle.load(project.dalle)
+
+
+@pytest.fixture(scope="module")
+def images(project):
+    return np.stack([Image.open(project.source.parent / f"{number}.png") for number in range(48)])
+
+
+def test_encode_and_decode_undo_each_other(project, model, images):
+    tokens = model.encode(images)
+    assert tokens.shape == (48, model.grid, model.grid) == (48, 4, 4)
+    assert model.decode(tokens).dtype == np.uint8 and abs(model.decode(tokens) - images.astype(int)).mean() < 15
+    np.testing.assert_array_equal(mesh_dalle.load(project.vae).encode(images), tokens)
+
+
+def test_a_picture_depends_on_its_prompt_seed_and_number_alone(project, model):
+    hot = {"temperature": 3.0, "seed": 5}
+    many = model.generate(["green circle", "red square", "red square"], n=7, **hot)
+    assert len(np.unique(many, axis=0)) == 21
+    small_batches = mesh_dalle.load(project.dalle, predict_batch_size=3)
+    np.testing.assert_allclose(small_batches.generate("red square", n=14, **hot), many[7:], atol=1)
+    assert (model.generate("green circle", temperature=3.0, seed=6)[0] != many[0]).any()
+    for greedy in ({"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}):
+        assert len(np.unique(model.generate("red square", n=4, **hot | greedy), axis=0)) == 1
+
+
+def test_later_calls_reuse_the_loaded_graph(model, monkeypatch):
+    model.generate("red square", n=4, guidance=2)
+    monkeypatch.delattr(model_fns, "prediction")
+    assert len(model.generate(["blue circle", "green"], guidance=5, top_k=3, temperature=0.5, seed=9)) == 2
+
+
+def test_guidance_follows_the_prompt_and_none_ignores_it(model):
+    def red_share(guidance):
+        return (model.generate("red square", n=32, guidance=guidance)[:, 8, 8].argmax(-1) == 0).mean()
+
+    assert red_share(0) < 0.7 and red_share(3) == 1
+
+
+def test_best_of_keeps_the_candidates_that_the_caption_explains_best(model):
+    prompts = ["red square", "blue circle"]
+    every = model.draw(prompts, Sampling(n=12, best_of=12, guidance=0))
+    best = model.draw(prompts, Sampling(n=2, best_of=12, guidance=0))
+    assert (np.diff(every.scores.reshape(2, 12)) <= 0).all()
+    np.testing.assert_array_equal(best.images, every.images[[0, 1, 12, 13]])
+    colours = every.images[:, 8, 8].argmax(-1)
+    assert (colours[0], colours[12]) == (0, 2) and colours[11] != 0 and colours[23] != 2
+
+
+def test_a_primed_picture_keeps_the_top_of_the_image(project, model, images, tmp_path):
+    options = ["--prime", project.source.parent / "40.png", "--prime-rows", 3, "--temperature", 50, "-n", 3]
+    run("sample", project.dalle, "--prompt", "red square", "--out", tmp_path, *options)
+    found, whole = shapes.pictures(tmp_path), model.decode(model.encode(images[40:41]))
+    np.testing.assert_allclose(found[:, :8], whole[:, :8].repeat(3, 0), atol=1)  # the decoder sees one row further
+    assert all((picture[12:] != whole[0, 12:]).any() for picture in found)
+
+
+def test_sample_writes_pictures_a_grid_and_a_list_and_keeps_earlier_ones(project, model, tmp_path):
+    (tmp_path / "prompts.txt").write_text("blue circle\n../$(x) 猫\n")
+    out, long = tmp_path / "out", "red square " * 9
+    said = run(
+        "sample", project.dalle, "--prompt", long, "--prompts", tmp_path / "prompts.txt", "--out", out, "-n", 2
+    ).err
+    assert "18 tokens was cut to the model's 4" in said
+    run("sample", project.dalle, "--prompt", "blue circle", "--out", out, "--seed", 1)
+    assert shapes.logged(out, "prompt", "samples.jsonl") == [long] * 2 + ["blue circle"] * 2 + ["../$(x) 猫"] * 2 + [
+        "blue circle"
+    ]
+    assert len(list(out.glob("0*.png"))) == 7 and (out / "grid.png").exists()
+    np.testing.assert_allclose(shapes.pictures(out)[2:4], model.generate("blue circle", n=2), atol=1)
+
+
+@pytest.mark.parametrize("content", ["café\nb c", "\ufeffcafé\r\n\r\n b c \r\n", "café\rb c\r"])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    (tmp_path / "prompts.txt").write_bytes(content.encode())
+    assert read_prompts(tmp_path / "prompts.txt") == ["café", "b c"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_prompt_file_in_another_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "prompts.txt").write_text("cafe" if encoding == "utf-16-le" else "café", encoding)
+    assert "not UTF-8" in refusal("sample", tmp_path, "--prompts", tmp_path / "prompts.txt", "--out", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["-n 0", "--temperature -1", "--temperature nan", "--top-p 0", "--top-k -1", "--guidance inf", "-n 3 --best-of 2"],
+)
+def test_bad_sampling_flags_are_named(tmp_path, words):
+    flag = words.split()[-2].strip("-").replace("-", "_")
+    assert f"{flag} is " in refusal("sample", tmp_path, "--prompt", "a", "--out", tmp_path, *words.split())
+
+
+def test_misuse_is_explained(project, model, images, tmp_path):
+    assert "is a VAE" in refusal("sample", project.vae, "--prompt", "a", "--out", tmp_path)
+    assert "not a mesh-dalle run" in refusal("sample", project.dataset, "--prompt", "a", "--out", tmp_path)
+    assert "100,000" in refusal("sample", project.dalle, "--prompt", "a", "--out", tmp_path, "-n", 10**9)
+    assert "not empty" in refusal("export", project.dalle, "--out", project.dataset)
+    for call in (
+        lambda: model.encode(images / 255),
+        lambda: model.encode(images[:, :8]),
+        lambda: model.decode(np.full([1, 4, 4], 32)),
+        lambda: model.generate([]),
+        lambda: model.generate("a", prime=images[0], prime_rows=5),
+        lambda: mesh_dalle.load(project.dalle, n_heads=4),
+    ):
+        with pytest.raises(mesh_dalle.UserError):
+            call()
+
+
+def test_an_export_gives_the_same_pictures_elsewhere_once_its_sources_are_gone(project, tmp_path):
+    home = tmp_path / "home"
+    dataset, vae = shutil.copytree(project.dataset, home / "dataset"), shutil.copytree(project.vae, home / "vae")
+    keys = {"dataset": {"train_path": dataset}, "vae_model": vae, "init_from": project.dalle, "ema_decay": 0.9}
+    run(*project.command("dalle", home / "dalle", **keys))
+    options = ["--prompt", "red square", "-n", 4, "--seed", 3, "--temperature", 2, "--guidance", 2]
+    run("sample", home / "dalle", "--out", tmp_path / "before", *options)
+    run("export", home / "dalle", "--out", home / "export")
+    moved = shutil.move(home / "export", tmp_path / "moved")
+    shutil.rmtree(home)
+    run("sample", moved, "--out", tmp_path / "after", *options)
+    assert shapes.files(tmp_path / "after") == shapes.files(tmp_path / "before")
+    assert not any("optimizer" in name for folder in (moved, moved / "vae") for name in shapes.variables(folder))
+
+
+def test_evaluate_measures_every_image_of_the_split_that_it_names(project, model, images, tmp_path):
+    def evaluate(folder, *options):
+        return json.loads(run("evaluate", folder, "--json", "--sheet", tmp_path / "sheet.png", *options).out)
+
+    every = shapes.build_dataset(project.source, tmp_path / "all", "--eval-fraction", 0)
+    vae = evaluate(project.vae, "--set", f"dataset.eval_path={every}", "--set", "eval_batch_size=20")
+    tokens = model.encode(images)
+    shares = np.unique(tokens, return_counts=True)[1] / tokens.size
+    assert (vae["split"], vae["examples"], vae["codes_used"]) == ("eval", 48, len(shares))
+    assert vae["perplexity"] == pytest.approx(np.exp(-(shares * np.log(shares)).sum()))
+    error = ((model.decode(tokens) - images.astype(float)) ** 2).mean()
+    assert vae["psnr_db"] == pytest.approx(10 * np.log10(255**2 / error), abs=0.01)
+
+    whole, in_parts = (evaluate(project.dalle, "--split", "train", "--set", f"eval_batch_size={n}") for n in (64, 7))
+    assert whole["split"] == "train" and 0 < whole["image_loss"] < 1 and Image.open(whole["sheet"]).width > 128
+    assert [in_parts[key] for key in ("text_loss", "image_loss")] == pytest.approx(
+        [whole["text_loss"], whole["image_loss"]], 1e-4
+    )

@@ -1,0 +1,121 @@
+import math
+
+import harness
+import numpy as np
+import pytest
+import reference_models as reference
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.models import noise, vae
+
+NETWORKS = {
+    "residual": {"convblocks": [[2, 8, 1], [3, 12]], "usage_weight": 0.1},
+    "grey, strides of 2 and 3": {
+        "convblocks": [[1, 4], [2, 8, 3]],
+        "stack_factor": 1,
+        "n_channels": 1,
+        "dataset": {"train_path": "unused", "image_size": 12},
+        "kl_weight": 2,
+    },
+    "the paper's": {
+        "block_type": "bottleneck",
+        "convblocks": [[2, 16, 1], [2, 32]],
+        "reconstruction_loss": "logit_laplace",
+        "kl_weight": 6.6,
+        "usage_weight": 0,
+        "recompute_grad": True,
+    },
+    "on two devices": {"mesh_shape": "data:2", "usage_weight": 0.1},
+}
+
+
+def inputs_of(config):
+    scalars = {"temperature": np.float32(0.7), "kl_weight": np.float32(config.kl_weight)}
+    return (
+        harness.random_batch(config)
+        | scalars
+        | {"weight": np.ones(4, np.float32), "noise": np.arange(4, dtype=np.int32)}
+    )
+
+
+@pytest.mark.parametrize("keys", NETWORKS.values(), ids=NETWORKS)
+def test_outputs_match_numpy_and_gradients_match_finite_differences(keys):
+    config = harness.vae_config(**keys)
+    inputs = inputs_of(config)
+
+    def build(mesh, batch):
+        model = vae.Vae(mesh, config, training=True)
+        found = harness.with_gradients(mesh, model.loss(model.prepare(batch))[0])
+        logits, tokens = model.logits(batch["image"]), model.encode(batch["image"])
+        keys = noise.Noise(batch["noise"]).rows("gumbel", logits.shape.dims[1:-1])
+        return found | {"logits": logits, "tokens": tokens, "pixels": model.decode(tokens), "keys": keys}
+
+    program = harness.mesh_program(config, inputs, build)
+    weights, found = program.shake(), program(inputs)
+    expected = reference.Vae(config, weights)
+    np.testing.assert_allclose(found["logits"], expected.logits(inputs["image"]), atol=1e-3)
+    np.testing.assert_array_equal(found["tokens"], found["logits"].argmax(-1))
+    np.testing.assert_allclose(found["pixels"], expected.pixels(found["tokens"]), atol=0.51)
+
+    gumbel = harness.evaluate_tf(lambda: noise.gumbel(tf.constant(found["keys"]), tf.range(config.num_tokens)))
+
+    def loss(weights):
+        return reference.Vae(config, weights).loss(inputs["image"], gumbel, 0.7)
+
+    assert found["loss"] == pytest.approx(loss(weights), rel=1e-4)
+    reference.assert_gradients_match_differences(loss, weights, found)
+
+
+def test_straight_through_codes_are_one_hot_draws_with_the_soft_gradient():
+    config, probabilities = harness.vae_config(), np.array([0.5, 0.3, 0.15, 0.05], np.float32)
+    logits = np.broadcast_to(np.log(probabilities), [4, 32, 32, 4])
+    inputs = inputs_of(config) | {
+        "logits": logits,
+        "dy": np.random.default_rng(0).normal(size=logits.shape).astype("f"),
+    }
+
+    def build(mesh, batch):
+        found = {}
+        for name, hard in (("hard", True), ("soft", False)):
+            found[name] = vae.gumbel_softmax(
+                batch["logits"], noise.Noise(batch["noise"]), batch["temperature"], hard=hard
+            )
+            (found[f"d_{name}"],) = mtf.gradients([found[name]], [batch["logits"]], [batch["dy"]])
+        return found
+
+    found = harness.mesh_program(config, inputs, build)(inputs)
+    np.testing.assert_array_equal(found["hard"], np.eye(4)[found["soft"].argmax(-1)])
+    np.testing.assert_allclose(found["hard"].mean((0, 1, 2)), probabilities, atol=0.02)
+    np.testing.assert_array_equal(found["d_hard"], found["d_soft"])
+    assert found["d_soft"].any()
+
+
+def test_the_kl_term_is_zero_for_uniform_logits_and_ln_k_for_one_hot_ones():
+    logits = np.array([[3.0] * 50, [1e4] + [0.0] * 49], np.float32)
+    np.testing.assert_allclose(
+        harness.evaluate_tf(lambda: vae.kl_from_uniform(tf.constant(logits))), [0, math.log(50)], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("mean", "scale"), [(0, 0.5), (1.5, 0.1), (-2, 0.3)])
+def test_the_logit_laplace_density_integrates_to_one(mean, scale):
+    x = (np.arange(200_000) + 0.5) / 200_000
+    nats = harness.evaluate_tf(
+        lambda: vae.logit_laplace_nats(*(tf.constant(v, tf.float64) for v in (x, mean, math.log(scale))))
+    )
+    assert np.exp(-nats).mean() == pytest.approx(1, abs=1e-4)
+
+
+def test_noise_is_uniform_and_unrelated_between_steps_rows_and_columns():
+    def draws():
+        return [
+            noise.uniform(noise.derive(noise.derive(tf.constant(7), step), tf.range(512)), tf.range(512))
+            for step in (0, 1)
+        ]
+
+    first, second = harness.evaluate_tf(draws)
+    assert first.min() > 0 and first.max() < 1
+    np.testing.assert_allclose(np.histogram(first, 16, (0, 1))[0] / first.size, 1 / 16, rtol=0.03)
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
+    assert abs(np.corrcoef(first.T) - np.eye(512)).max() < 0.3  # no two columns move together

@@ -1,0 +1,169 @@
+"""Both models in plain float64 NumPy, written from their descriptions, with no tiling, mesh or custom gradient."""
+
+import itertools
+
+import numpy as np
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def rms_norm(x, gain):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain
+
+
+def relu(x):
+    return np.maximum(x, 0)
+
+
+def attention_mask(kind, text, grid, kernel):
+    cells, half = grid * grid, kernel // 2
+    back = {
+        "dense": range(cells),
+        "row": range(grid + 1),
+        "column": range(0, cells, grid),
+        "conv": [up * grid + left for up in range(half + 1) for left in range(-half, half + 1)],
+    }[kind]
+    mask = np.tri(text + cells, dtype=bool)
+    mask[text:, text:] &= np.isin(np.subtract.outer(range(cells), range(cells)), back)
+    return mask
+
+
+def attention(q, k, v, mask):
+    """On [batch, heads, positions, size]."""
+    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    return np.exp(log_softmax(np.where(mask, scores, -np.inf))) @ v
+
+
+def transformer_logits(config, weights, text, image):
+    w = {name.removeprefix("dalle/"): value for name, value in weights.items()}
+    grid, cells = config.image_grid, np.arange(config.image_grid**2)
+    words = w["embedding/text"][text] + w["embedding/text_position"]
+    words = np.where((text == config.text_vocab_size - 1)[..., None], w["embedding/text_padding"], words)
+    codes = w["embedding/image"][np.roll(image, 1, 1)]
+    codes[:, 0] = w["embedding/image_start"]
+    x = np.concatenate([words, codes + w["embedding/row"][cells // grid] + w["embedding/column"][cells % grid]], 1)
+    for layer, kind in enumerate(config.attention_kinds):
+        a, f = f"layer_{layer}/attention", f"layer_{layer}/feed_forward"
+        q, k, v = np.einsum("bpe,ethd->tbhpd", rms_norm(x, w[f"{a}/norm"]), w[f"{a}/qkv"])
+        if config.qk_norm:
+            q, k = rms_norm(q, w[f"{a}/q_norm"]), rms_norm(k, w[f"{a}/k_norm"])
+        mixed = attention(q, k, v, attention_mask(kind, config.text_seq_len, grid, config.conv_kernel))
+        x = x + np.einsum("bhpd,hde->bpe", mixed, w[f"{a}/out"])
+        x = x + relu(rms_norm(x, w[f"{f}/norm"]) @ w[f"{f}/up"]) ** 2 @ w[f"{f}/down"]
+    x_text, x_image = np.split(rms_norm(x, w["norm"]), [config.text_seq_len], 1)
+    return x_text @ w["output/text"][:, : config.text_vocab_size], x_image @ w["output/image"][
+        :, : config.image_vocab_size
+    ]
+
+
+def transformer_loss(config, weights, text, image):
+    def nats(logits, targets):
+        log_z = np.log(np.exp(logits).sum(-1))
+        return log_z - np.take_along_axis(logits, targets[..., None], -1)[..., 0] + config.z_loss * log_z**2
+
+    padding = config.text_vocab_size - 1
+    text_logits, image_logits = transformer_logits(config, weights, text, image)
+    following = np.concatenate([text[:, 1:], np.full([len(text), 1], padding)], 1)
+    return nats(text_logits, following)[text != padding].mean() / 8 + nats(image_logits, image).mean() * 7 / 8
+
+
+class Vae:
+    def __init__(self, config, weights):
+        self.config, self.w = config, {name.removeprefix("vae/"): value for name, value in weights.items()}
+
+    def conv(self, name, x, stride=1):
+        kernel, side = self.w[f"{name}/kernel"], x.shape[1]
+        extra = len(kernel) - stride
+        x = np.pad(x, [(0, 0), *[(extra // 2, extra - extra // 2)] * 2, (0, 0)])
+        taps = itertools.product(range(len(kernel)), repeat=2)
+        return (
+            sum(x[:, i : i + side : stride, j : j + side : stride] @ kernel[i, j] for i, j in taps)
+            + self.w[f"{name}/bias"]
+        )
+
+    def conv_up(self, name, x, stride):
+        kernel, side = self.w[f"{name}/kernel"], x.shape[1] * stride
+        y = np.zeros([len(x), side + stride, side + stride, kernel.shape[2]])
+        for i, j in itertools.product(range(len(kernel)), repeat=2):
+            y[:, i : i + side : stride, j : j + side : stride] += x @ kernel[i, j].T
+        return y[:, stride // 2 :, stride // 2 :][:, :side, :side] + self.w[f"{name}/bias"]
+
+    def blocks(self, name, x, layers):
+        for block in range(1, layers):
+            x = self.block(f"{name}/block_{block}", x)
+        return x
+
+    def block(self, name, x):
+        bottleneck, branch = self.config.block_type == "bottleneck", x
+        for index in range(4 if bottleneck else 2):
+            branch = self.conv(f"{name}/conv_{index}", relu(branch))
+        count = sum(layers - 1 for layers, _, _ in self.config.convblocks)
+        return (self.conv(f"{name}/skip", x) if f"{name}/skip/bias" in self.w else x) + branch / (
+            count**2 if bottleneck else 1
+        )
+
+    def logits(self, image):
+        n, side, s = len(image), image.shape[1], self.config.stack_factor
+        x = (
+            (image / 127.5 - 1)
+            .reshape(n, side // s, s, side // s, s, -1)
+            .swapaxes(2, 3)
+            .reshape(n, side // s, side // s, -1)
+        )
+        if self.config.block_type == "bottleneck":
+            x = self.conv("encoder/stem", x)
+            for group, (layers, _, stride) in enumerate(self.config.convblocks):
+                small = x.shape[1] // stride
+                x = self.blocks(
+                    f"encoder/group_{group}", x.reshape(n, small, stride, small, stride, -1).max((2, 4)), layers
+                )
+            return self.conv("encoder/logits", relu(x))
+        for group, (layers, _, stride) in enumerate(self.config.convblocks):
+            x = self.conv(f"encoder/group_{group}/down", relu(x) if group else x, stride)
+            x = self.blocks(f"encoder/group_{group}", x, layers)
+        return self.conv("encoder/logits", 4 * rms_norm(x, self.w["encoder/norm"]))
+
+    def outputs(self, codes):
+        x, bottleneck = codes @ self.w["decoder/codebook"], self.config.block_type == "bottleneck"
+        x = x if bottleneck else self.block("decoder/entry", x)
+        for group, (layers, _, stride) in reversed(list(enumerate(self.config.convblocks))):
+            x, up = self.blocks(f"decoder/group_{group}", x, layers), f"decoder/group_{group}/up"
+            if bottleneck:
+                x = x.repeat(stride, 1).repeat(stride, 2)
+            else:
+                x = self.conv(up, relu(x)) if stride == 1 else self.conv_up(up, relu(x), stride)
+        x = self.conv("decoder/pixels", relu(x)) if bottleneck else x
+        n, side, s = len(x), x.shape[1], self.config.stack_factor
+        return x.reshape(n, side, side, s, s, -1).swapaxes(2, 3).reshape(n, side * s, side * s, -1)
+
+    def pixels(self, tokens):
+        y = self.outputs(np.eye(self.config.num_tokens)[tokens])[..., : self.config.n_channels]
+        x = (y + 1) / 2 if self.config.reconstruction_loss == "mse" else (1 / (1 + np.exp(-y)) - 0.1) / 0.8
+        return 255 * x.clip(0, 1)
+
+    def loss(self, image, gumbel, temperature):
+        config, logits = self.config, self.logits(image)
+        y = self.outputs(np.exp(log_softmax((logits + gumbel) / temperature)))
+        if config.reconstruction_loss == "mse":
+            error = ((y + 1) / 2 - image / 255) ** 2
+        else:
+            (mean, log_b), x = np.split(y, 2, -1), 0.8 * image / 255 + 0.1
+            error = abs(np.log(x / (1 - x)) - mean) / np.exp(log_b) + np.log(2 * np.exp(log_b) * x * (1 - x))
+        p = np.exp(log_softmax(logits))
+        usage = p.mean((0, 1, 2))
+        kl = (p * np.log(p * config.num_tokens)).sum((1, 2, 3)).mean() / image[0].size
+        return error.mean() + config.kl_weight * kl + config.usage_weight * (usage * np.log(usage * len(usage))).sum()
+
+
+def assert_gradients_match_differences(loss, weights, gradients):
+    """Along a random direction for each weight."""
+    rng = np.random.default_rng(2)
+    for name, weight in weights.items():
+        direction = rng.normal(size=weight.shape)
+        up, down = (loss(weights | {name: weight + step * direction}) for step in (1e-7, -1e-7))
+        scale = np.linalg.norm(gradients[name])
+        assert scale > 0, name
+        assert abs((up - down) / 2e-7 - (gradients[name] * direction).sum()) < 1e-3 * scale, name

@@ -1,0 +1,110 @@
+"""Coloured shapes with captions, configs that learn them in seconds, and the command line in this process."""
+
+import contextlib
+import io
+import itertools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mesh_dalle.cli.main import main
+from mesh_dalle.compat import tf
+from mesh_dalle.training import checkpoints
+
+COLOURS = {"red": (230, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 230)}
+SIZE = 16
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def attempt(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = main([str(word) for word in words])
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def run(*words):
+    result = attempt(*words)
+    assert result.status == 0, result.err
+    return result
+
+
+def refusal(*words):
+    result = attempt(*words)
+    assert result.status == 2, result.err
+    return result.err
+
+
+def write_source(folder, copies=8):
+    folder.mkdir(parents=True)
+    rows = []
+    for colour, shape, copy in itertools.product(COLOURS, ["square", "circle"], range(copies)):
+        image, left, top = Image.new("RGB", (SIZE, SIZE), "white"), 1 + copy % 3, 1 + copy // 3
+        draw = ImageDraw.Draw(image)
+        (draw.rectangle if shape == "square" else draw.ellipse)([left, top, left + 11, top + 11], COLOURS[colour])
+        rows.append({"image_path": f"{len(rows)}.png", "caption": [f"{colour} {shape}", f"a {colour} {shape}"]})
+        image.save(folder / rows[-1]["image_path"])
+    (folder / "captions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "captions.jsonl"
+
+
+def build_dataset(source, out, *options):
+    run("build-dataset", source, "--out", out, "--image-size", SIZE, "--shard-size", 10, "--workers", 1, *options)
+    return out
+
+
+VAE = {"num_tokens": 32, "stack_factor": 4, "convblocks": [[1, 32, 1]], "lr": 0.01}
+DALLE = {"n_embd": 32, "n_layers": 1, "n_heads": 2, "text_seq_len": 4, "lr": 0.01}
+QUICK = {"train_steps": 4, "train_batch_size": 8, "iterations": 2, "eval_steps": 0, "predict_steps": 0}
+
+
+class Project(NamedTuple):
+    source: Path
+    dataset: Path
+    vae: Path
+    dalle: Path
+
+    def command(self, kind, folder, **keys):
+        """The words that train a model in `folder`, from a config beside it."""
+        sizes = VAE if kind == "vae" else DALLE | {"vae_model": str(self.vae)}
+        config = sizes | QUICK | {"model_path": str(folder), "dataset": {"train_path": str(self.dataset)}} | keys
+        file = Path(f"{folder}.json")
+        file.write_text(json.dumps(config, default=str))
+        return [f"train-{kind}", "--model", file]
+
+
+def train_project(folder):
+    source = write_source(folder / "source")
+    project = Project(
+        source, build_dataset(source, folder / "dataset", "--eval-fraction", 0.15), folder / "vae", folder / "dalle"
+    )
+    keys = {"train_batch_size": 16, "iterations": 100, "eval_steps": 2, "predict_steps": 1, "ema_decay": 0.9}
+    run(*project.command("vae", project.vae, train_steps=400, steps_per_checkpoint=200, steps_per_eval=400, **keys))
+    run(*project.command("dalle", project.dalle, train_steps=400, **keys))
+    return project
+
+
+def variables(folder):
+    reader = tf.train.NewCheckpointReader(
+        checkpoints.Checkpoint(str(folder), checkpoints.steps_in(str(folder))[-1]).prefix
+    )
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def logged(folder, key="step", name="metrics.jsonl"):
+    return [json.loads(line)[key] for line in (folder / name).read_text().splitlines()]
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def pictures(folder):
+    return np.stack([np.asarray(Image.open(folder / name)) for name in logged(folder, "file", "samples.jsonl")])

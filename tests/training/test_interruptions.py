@@ -1,0 +1,160 @@
+"""Real training processes, stopped in every way that a machine stops them."""
+
+import errno
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import harness
+import numpy as np
+import pytest
+import shapes
+from shapes import attempt, refusal, run
+
+from mesh_dalle.compat import tf
+from mesh_dalle.training import checkpoints, hooks, optimizer
+
+# The trainer, which signals itself after a given step or when a save has written its data but not yet its index.
+TRAINER = """
+import os, sys
+from mesh_dalle.cli.main import main
+from mesh_dalle.compat import tf
+from mesh_dalle.training import hooks
+
+number, moment, step = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+before_run, save = hooks.TrainingLoop.before_run, tf.train.Saver.save
+
+def signalling_before_run(self, context):
+    before_run(self, context)
+    if moment == "step" and self._state.step == step:
+        os.kill(os.getpid(), number)
+
+def signalling_save(self, session, prefix, **options):
+    save(self, session, prefix, **options)
+    if moment == "save" and prefix.endswith(f"-{step}"):
+        os.makedirs(f"{prefix}_temp")
+        os.rename(f"{prefix}.index", f"{prefix}_temp/part-00000-of-00001.index")
+        os.kill(os.getpid(), number)
+
+hooks.TrainingLoop.before_run, tf.train.Saver.save = signalling_before_run, signalling_save
+sys.exit(main(sys.argv[4:]))
+"""
+SCHEDULE = {"train_steps": 40, "steps_per_checkpoint": 6, "max_checkpoints": 2, "ema_decay": 0.9, "warmup_steps": 8}
+
+
+def signalled(number, moment, step, command):
+    words = [sys.executable, "-c", TRAINER, int(number), moment, step, *command]
+    return subprocess.run([str(word) for word in words], capture_output=True, text=True)
+
+
+def noisy(project, kind, folder):
+    crops = {"dataset": {"train_path": project.dataset, "random_crop": 0.8, "random_flip": True}}
+    return project.command(kind, folder, **SCHEDULE, **(crops if kind == "vae" else harness.NOISY))
+
+
+@pytest.mark.parametrize(("kind", "polite"), [("vae", signal.SIGINT), ("dalle", signal.SIGTERM)])
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_path, kind, polite):
+    run(*noisy(project, kind, tmp_path / "unbroken"))
+    folder, rng = tmp_path / "killed", random.Random(kind)
+    command = noisy(project, kind, folder)
+
+    assert signalled(signal.SIGKILL, "step", rng.randrange(7, 12), command).returncode == -signal.SIGKILL
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1')  # as a kill in the middle of a write leaves it
+    during_save = signalled(signal.SIGKILL, "save", 18, command)
+    assert during_save.returncode == -signal.SIGKILL and "from step 6" in during_save.stderr
+    assert list(folder.glob("model.ckpt-18.data*")) and checkpoints.steps_in(str(folder)) == [6, 12]
+
+    step = rng.randrange(25, 29)
+    asked = signalled(polite, "step", step, command)
+    assert asked.returncode == 75 and "from step 12" in asked.stderr and "Traceback" not in asked.stderr
+    assert f"from step {step + 1}" in run(*command).err
+
+    harness.assert_same_variables(shapes.variables(folder), shapes.variables(tmp_path / "unbroken"))
+    assert shapes.logged(folder) == list(range(2, 41, 2))
+    assert {path.name.split(".")[1] for path in folder.glob("model.*")} == {"ckpt-36", "ckpt-40"}
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "cut short", "no data file", "empty index"])
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(project, tmp_path, damage):
+    command = project.command("vae", tmp_path / "run", steps_per_checkpoint=2)
+    run(*command)
+    expected, (data,) = shapes.variables(tmp_path / "run"), (tmp_path / "run").glob("model.ckpt-4.data*")
+    content = data.read_bytes()
+    if damage == "no data file":
+        data.unlink()
+    elif damage == "empty index":
+        (tmp_path / "run" / "model.ckpt-4.index").write_bytes(b"")
+    else:
+        data.write_bytes(
+            content[:999] + (bytes([content[999] ^ 1]) + content[1000:] if damage == "flipped bit" else b"")
+        )
+
+    said = run(*command).err
+    assert "step 4 in" in said and "damaged" in said and "from step 2" in said
+    harness.assert_same_variables(shapes.variables(tmp_path / "run"), expected)
+    assert shapes.logged(tmp_path / "run") == [2, 4]
+
+
+def test_a_run_with_only_damaged_checkpoints_is_not_started_again_in_silence(project, tmp_path):
+    command = project.command("vae", tmp_path / "run")
+    run(*command)
+    (tmp_path / "run" / "model.ckpt-4.index").write_bytes(b"")
+    assert "no whole checkpoint" in refusal(*command)
+
+
+def test_a_full_disk_is_reported_and_costs_no_checkpoint(project, tmp_path, monkeypatch):
+    command, save = (
+        project.command("vae", tmp_path / "run", steps_per_checkpoint=2, max_checkpoints=1),
+        tf.train.Saver.save,
+    )
+
+    def save_to_a_full_disk(saver, session, prefix, **options):
+        if prefix.endswith("-4"):
+            (tmp_path / "run" / "model.ckpt-4_temp").mkdir()
+            raise tf.errors.ResourceExhaustedError(None, None, f"{prefix}; {errno.errorcode[errno.ENOSPC]}")
+        save(saver, session, prefix, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.train.Saver, "save", save_to_a_full_disk)
+        result = attempt(*command)
+    assert result.status == 1 and "Could not save step 4" in result.err and "Free some space" in result.err
+    assert "from step 2" in run(*command).err
+    assert shapes.logged(tmp_path / "run") == [2, 4] and not list((tmp_path / "run").glob("*_temp"))
+
+
+@pytest.mark.parametrize("kind", ["vae", "dalle"])
+def test_divergence_stops_the_run_and_replaces_no_checkpoint(project, tmp_path, kind):
+    keys = {"steps_per_checkpoint": 1, "max_checkpoints": 50, "lr_decay": "none"}
+    run(*project.command(kind, tmp_path / "run", train_steps=2, **keys))
+    good = (tmp_path / "run" / "model.ckpt-2.data-00000-of-00001").read_bytes()
+    result = attempt(*project.command(kind, tmp_path / "run", train_steps=40, lr=1e38, weight_decay=100, **keys))
+    assert result.status == 1 and "diverged" in result.err and "step 2 is sound" in result.err
+    assert (tmp_path / "run" / "model.ckpt-2.data-00000-of-00001").read_bytes() == good
+    assert all(np.isfinite(x).all() for x in shapes.variables(tmp_path / "run").values())
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(project, tmp_path, monkeypatch):
+    apply = optimizer.apply_gradients
+    monkeypatch.setattr(optimizer, "apply_gradients", lambda c, g, *a, **k: apply(c, [g[0] * 1e30, *g[1:]], *a, **k))
+    result = attempt(*project.command("vae", tmp_path / "run", steps_per_checkpoint=1))
+    assert result.status == 1 and "diverged after step 0" in result.err
+    assert not checkpoints.steps_in(str(tmp_path / "run"))
+
+
+def test_when_the_workers_restart_the_data_goes_back_with_the_weights(project, tmp_path, monkeypatch):
+    run(*noisy(project, "vae", tmp_path / "unbroken"))
+    before_run, lost = hooks.TrainingLoop.before_run, []
+
+    def lose_the_workers_once(self, context):
+        if self._state.step == 9 and not lost:
+            lost.append(True)
+            raise tf.errors.UnavailableError(None, None, "Socket closed")
+        before_run(self, context)
+
+    monkeypatch.setattr(hooks.TrainingLoop, "before_run", lose_the_workers_once)
+    assert "carrying on from step 6" in run(*noisy(project, "vae", tmp_path / "run")).err
+    harness.assert_same_variables(shapes.variables(tmp_path / "run"), shapes.variables(tmp_path / "unbroken"))
+    assert [json.loads(line)["step"] for line in (tmp_path / "run" / "metrics.jsonl").open()] == list(range(2, 41, 2))
