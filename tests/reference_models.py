@@ -47,7 +47,7 @@ def transformer_logits(config, weights, text, image):
     x = np.concatenate([words, codes + w["embedding/row"][cells // grid] + w["embedding/column"][cells % grid]], 1)
     for layer, kind in enumerate(config.attention_kinds):
         a, f = f"layer_{layer}/attention", f"layer_{layer}/feed_forward"
-        q, k, v = np.einsum("bpe,ethd->tbhpd", rms_norm(x, w[f"{a}/norm"]), w[f"{a}/qkv"])
+        q, k, v = (np.einsum("bpe,ehd->bhpd", rms_norm(x, w[f"{a}/norm"]), w[f"{a}/{part}"]) for part in "qkv")
         if config.qk_norm:
             q, k = rms_norm(q, w[f"{a}/q_norm"]), rms_norm(k, w[f"{a}/k_norm"])
         mixed = attention(q, k, v, attention_mask(kind, config.text_seq_len, grid, config.conv_kernel))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ def _silenced_stderr() -> Iterator[None]:
 
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# TensorFlow turns oneDNN on only for processors with AVX-512, but it is faster with AVX2 as well.
+if platform.machine() == "x86_64":
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 # TPUEstimator's own shutdown hook would save the master variables without refreshing them from the devices.
 os.environ["TF_TPU_GRACEFUL_SHUTDOWN_MODE"] = ""
 

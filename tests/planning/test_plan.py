@@ -24,6 +24,7 @@ ON_FOUR_REPLICAS = {
         {},
     ),
     "dalle in microbatches": (harness.dalle_config(weight_decay=0.1, **harness.NOISY), "data:2,model:2", MEMORY),
+    "dalle with one head a device": (harness.dalle_config(n_heads=4, **harness.NOISY), "model:4", {}),
     "vae": (harness.vae_config(usage_weight=0.1, kl_weight=1), "data:4", {}),
 }
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import harness
-import numpy as np
 import pytest
 import shapes
 from shapes import attempt, refusal, run
@@ -81,7 +80,8 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_pa
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(project, tmp_path, damage):
     command = project.command("vae", tmp_path / "run", steps_per_checkpoint=2)
     run(*command)
-    expected, (data,) = shapes.variables(tmp_path / "run"), (tmp_path / "run").glob("model.ckpt-4.data*")
+    expected = shapes.variables(tmp_path / "run")
+    data = max((tmp_path / "run").glob("model.ckpt-4.data*"), key=lambda file: file.stat().st_size)
     content = data.read_bytes()
     if damage == "no data file":
         data.unlink()
@@ -127,13 +127,12 @@ def test_a_full_disk_is_reported_and_costs_no_checkpoint(project, tmp_path, monk
 
 @pytest.mark.parametrize("kind", ["vae", "dalle"])
 def test_divergence_stops_the_run_and_replaces_no_checkpoint(project, tmp_path, kind):
-    keys = {"steps_per_checkpoint": 1, "max_checkpoints": 50, "lr_decay": "none"}
+    keys = {"steps_per_checkpoint": 1, "max_checkpoints": 1, "lr_decay": "none"}
     run(*project.command(kind, tmp_path / "run", train_steps=2, **keys))
-    good = (tmp_path / "run" / "model.ckpt-2.data-00000-of-00001").read_bytes()
+    good = shapes.variables(tmp_path / "run")
     result = attempt(*project.command(kind, tmp_path / "run", train_steps=40, lr=1e38, weight_decay=100, **keys))
     assert result.status == 1 and "diverged" in result.err and "step 2 is sound" in result.err
-    assert (tmp_path / "run" / "model.ckpt-2.data-00000-of-00001").read_bytes() == good
-    assert all(np.isfinite(x).all() for x in shapes.variables(tmp_path / "run").values())
+    harness.assert_same_variables(shapes.variables(tmp_path / "run"), good)
 
 
 def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(project, tmp_path, monkeypatch):

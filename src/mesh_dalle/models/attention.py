@@ -14,6 +14,7 @@ from mesh_dalle.models import local, noise
 from mesh_dalle.models.layers import reshape
 from mesh_dalle.models.output import MASKED
 
+# Smaller tiles waste less above the diagonal, and copy the keys more often.
 QUERIES_PER_TILE = 256
 
 Pair = tuple[tf.Tensor, tf.Tensor]
@@ -125,7 +126,9 @@ def _sum_of_prefixes(parts: list[tf.Tensor]) -> tf.Tensor:
 def _dense(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, masks: _Masks) -> tuple[tf.Tensor, Gradients]:
     """Each tile of queries sees the keys up to its own end, which skips the masked half of the square."""
     length = q.shape[2]
-    spans = [(start, min(start + QUERIES_PER_TILE, length)) for start in range(0, length, QUERIES_PER_TILE)]
+    # A TPU works in multiples of 128. Elsewhere, equal tiles waste the least.
+    size = QUERIES_PER_TILE if local.compiled() else math.ceil(length / math.ceil(length / QUERIES_PER_TILE))
+    spans = [(start, min(start + size, length)) for start in range(0, length, size)]
     tiles = [
         _tile(q[:, :, a:b], [k[:, :, :b]], [v[:, :, :b]], *masks.tile(tf.range(a, b), tf.range(b), q.dtype))
         for a, b in spans
@@ -225,8 +228,9 @@ def write_cache(cache: mtf.Tensor, new: mtf.Tensor, position: mtf.Tensor) -> mtf
         if local.compiled():
             return tf.ensure_shape(xla_ops.xla_dynamic_update_slice(cache, new, [0, 0, position, 0]), cache.shape)
         batch, heads, length, size = cache.shape
-        rows = tf.range(batch * heads)[:, None] * length + position
-        flat = tf.tensor_scatter_nd_update(tf.reshape(cache, [-1, size]), rows, tf.reshape(new, [-1, size]))
+        # A scatter would copy the whole cache. This overwrites its input, which nothing reads any more.
+        rows = tf.range(batch * heads) * length + position
+        flat = tf.raw_ops.InplaceUpdate(x=tf.reshape(cache, [-1, size]), i=rows, v=tf.reshape(new, [-1, size]))
         return tf.reshape(flat, cache.shape)
 
     return local.apply(write, [cache, new, position])

@@ -4,11 +4,13 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from mesh_dalle.compat import mtf, tf
 from mesh_dalle.models import local
 
 _NORM_EPSILON = 1e-6
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,59 @@ def matrix(x: tf.Tensor, column_axes: int = 1) -> tf.Tensor:
     return reshape(x, [math.prod(sizes[:-column_axes]), math.prod(sizes[-column_axes:])])
 
 
+def _for_few_rows(rows: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """The product that a sampler takes for each token. oneDNN repacks a right-hand matrix, so the weight goes left."""
+    with tf.control_dependencies(None):  # once, outside any loop
+        left = tf.transpose(tf.reshape(tf.cast(weight, rows.dtype), [rows.shape[1], -1]))
+    return tf.transpose(tf.matmul(left, tf.transpose(rows)))
+
+
+def _product(x: tf.Tensor, weight: tf.Tensor, input_dims: int) -> tuple[tf.Tensor, local.Backward]:
+    rows, w = matrix(x, input_dims), matrix(tf.cast(weight, x.dtype), weight.shape.rank - input_dims)
+
+    def backward(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        dy = reshape(dy, [rows.shape[0], w.shape[1]])
+        dw = tf.cast(tf.matmul(rows, dy, transpose_a=True), weight.dtype)
+        return reshape(tf.matmul(dy, w, transpose_b=True), x.shape), reshape(dw, weight.shape)
+
+    y = _for_few_rows(rows, weight) if rows.shape[0] <= _FEW_ROWS and not local.compiled() else tf.matmul(rows, w)
+    return reshape(y, [*x.shape[:-input_dims], *weight.shape[input_dims:]]), backward
+
+
 def dense(x: mtf.Tensor, weight: mtf.Tensor, input_dims: int = 1) -> mtf.Tensor:
     """Contracts the last `input_dims` dimensions of `x` with the first ones of `weight`."""
 
     def dense(x: tf.Tensor, weight: tf.Tensor) -> tuple[tf.Tensor, local.Backward]:
-        rows, w = matrix(x, input_dims), matrix(tf.cast(weight, x.dtype), weight.shape.rank - input_dims)
-
-        def backward(dy: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            dy = reshape(dy, [rows.shape[0], w.shape[1]])
-            dw = tf.cast(tf.matmul(rows, dy, transpose_a=True), weight.dtype)
-            return reshape(tf.matmul(dy, w, transpose_b=True), x.shape), reshape(dw, weight.shape)
-
-        return reshape(tf.matmul(rows, w), [*x.shape[:-input_dims], *weight.shape[input_dims:]]), backward
+        return _product(x, weight, input_dims)
 
     return local.custom(dense, [x, weight], (x.shape.dims[:-input_dims] + weight.shape.dims[input_dims:], x.dtype))[0]
+
+
+def swap_heads(x: tf.Tensor) -> tf.Tensor:
+    """Between [batch, length, heads, size] and [batch, heads, length, size]. For one position nothing moves."""
+    batch, second, third, size = x.shape
+    return tf.reshape(x, [batch, third, second, size]) if 1 in (second, third) else tf.transpose(x, [0, 2, 1, 3])
+
+
+def to_heads(x: mtf.Tensor, weights: Sequence[mtf.Tensor]) -> list[mtf.Tensor]:
+    """[batch, heads, length, size] for each weight. One operation, so the input's gradient crosses the mesh once."""
+
+    def to_heads(x: tf.Tensor, *weights: tf.Tensor) -> tuple[list[tf.Tensor], local.Backward]:
+        # Separate products spare the copies that split a joint result. With few heads on a device, reading the wide
+        # input only once saves more.
+        joint = local.compiled() and len(weights) * weights[0].shape[1:].num_elements() < x.shape[-1]
+        parts = len(weights) if joint else 1
+        ys, backwards = zip(*(_product(x, w, 1) for w in ([tf.concat(weights, 1)] if joint else weights)), strict=True)
+
+        def backward(*dys: tf.Tensor) -> list[tf.Tensor]:
+            given = [tf.concat(dys, 1)] if joint else dys
+            dxs, dws = zip(*(back(swap_heads(dy)) for back, dy in zip(backwards, given, strict=True)), strict=True)
+            return [reduce(tf.add, dxs), *(part for dw in dws for part in tf.split(dw, parts, 1))]
+
+        return [part for y in ys for part in tf.split(swap_heads(y), parts, 1)], backward
+
+    (batch, length, _), (_, heads, size) = x.shape.dims, weights[0].shape.dims
+    return local.custom(to_heads, [x, *weights], *[([batch, heads, length, size], x.dtype)] * len(weights))
 
 
 def rms_norm(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:

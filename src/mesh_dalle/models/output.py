@@ -33,6 +33,14 @@ def _fused_terms(
     return (tf.reduce_sum(tf.exp(shifted), 1), tf.reduce_sum(tf.where_v2(is_target, shifted, 0.0), 1)), backward
 
 
+def _add_at(x: tf.Tensor, where: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Overwrites `x` if 32-bit indices can reach all of it; a scatter makes a copy."""
+    if x.shape.num_elements() >= 2**31:
+        return tf.tensor_scatter_nd_add(x, where, values)
+    flat = tf.raw_ops.InplaceAdd(x=tf.reshape(x, [-1]), i=where[:, 0] * x.shape[1] + where[:, 1], v=values)
+    return tf.reshape(flat, x.shape)
+
+
 def _in_place_terms(
     logits: tf.Tensor, largest: tf.Tensor, targets: tf.Tensor, ids: tf.Tensor
 ) -> tuple[tuple[tf.Tensor, tf.Tensor], local.Backward]:
@@ -45,7 +53,7 @@ def _in_place_terms(
 
     def backward(d_total: tf.Tensor, d_chosen: tf.Tensor) -> tuple[tf.Tensor | None, ...]:
         scaled = exponentials * tf.cast(d_total, logits.dtype)[:, None]
-        return tf.tensor_scatter_nd_add(scaled, where, tf.cast(d_chosen * mask, logits.dtype)), None, None, None
+        return _add_at(scaled, where, tf.cast(d_chosen * mask, logits.dtype)), None, None, None
 
     chosen = (tf.cast(picked, tf.float32) - tf.cast(largest, tf.float32)) * mask
     return (tf.cast(tf.reduce_sum(exponentials, 1), tf.float32), chosen), backward

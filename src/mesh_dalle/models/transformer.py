@@ -78,16 +78,12 @@ class Transformer:
 
     def _attention(self, layer: int, x: mtf.Tensor, attend: Attend) -> mtf.Tensor:
         name, (batch, positions, _) = f"layer_{layer}/attention", x.shape.dims
-        weight = self._weight(f"{name}/qkv", self.embed, mtf.Dimension("qkv", 3), self.heads, self.head_size)
-        q, k, v = local.apply_many(
-            lambda qkv: tf.unstack(tf.transpose(qkv, [2, 0, 3, 1, 4])),
-            [layers.dense(self._norm(f"{name}/norm", x), weight)],
-            *[([batch, self.heads, positions, self.head_size], self.dtype)] * 3,
-        )
+        weights = [self._weight(f"{name}/{part}", self.embed, self.heads, self.head_size) for part in "qkv"]
+        q, k, v = layers.to_heads(self._norm(f"{name}/norm", x), weights)
         if self.config.qk_norm:
             q, k = self._norm(f"{name}/q_norm", q), self._norm(f"{name}/k_norm", k)
         dims = [batch, positions, self.heads, self.head_size]
-        mixed = local.apply(lambda x: tf.transpose(x, [0, 2, 1, 3]), [attend(layer, q, k, v)], dims)
+        mixed = local.apply(layers.swap_heads, [attend(layer, q, k, v)], dims)
         return layers.dense(mixed, self._weight(f"{name}/out", *dims[2:], self.embed, into_residual=True), 2)
 
     def _feed_forward(self, layer: int, x: mtf.Tensor) -> mtf.Tensor:

@@ -48,6 +48,11 @@ class Checkpoint:
             return bool(reader.get_tensor("global_step") == self.step)
         except _DAMAGE:
             return False
+        except tf.errors.OpError as error:
+            # The reader drops the status code. A network failure must not pass for damage, which gets deleted.
+            if re.search("sstable|block|checksum|corrupt", error.message, re.IGNORECASE):
+                return False
+            raise
 
 
 def steps_in(folder: str) -> list[int]:

@@ -1,0 +1,31 @@
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), from Debian's dataset-fashion-mnist package."""
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+SIZE, GRID, CODES = 32, 8, 512
+NAMES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
+CAPTIONS = [f"a photo of a {name}" for name in NAMES]
+
+
+def load(split: str) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 [N, 32, 32, 1] and labels, of "train" or "t10k". A black border makes the power of two the peer needs."""
+
+    def read(kind: str, header_bytes: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((FOLDER / f"{split}-{kind}-ubyte.gz").read_bytes()), np.uint8)[
+            header_bytes:
+        ]
+
+    images = read("images-idx3", 16).reshape(-1, 28, 28, 1)
+    return np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]), read("labels-idx1", 8).astype(np.int64)
+
+
+def prompt_labels(count: int) -> np.ndarray:
+    return np.repeat(np.arange(len(NAMES)), count // len(NAMES))
+
+
+def psnr(images: np.ndarray, originals: np.ndarray) -> float:
+    return float(10 * np.log10(255**2 / np.mean((images.astype(np.float32) - originals) ** 2)))

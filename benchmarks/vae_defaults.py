@@ -1,0 +1,36 @@
+"""Trains the demo's VAE with one default changed at a time: python -m benchmarks.vae_defaults"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import commands
+
+STEPS = 600
+CHANGES: list[dict] = [
+    {},
+    {"usage_weight": 0},
+    {"usage_weight": 0.01},
+    {"usage_weight": 0, "kl_weight": 0.01, "kl_anneal_steps": 100},
+    {"usage_weight": 0, "reconstruction_loss": "logit_laplace", "kl_weight": 6.6, "kl_anneal_steps": 100},
+    {"reconstruction_loss": "logit_laplace", "usage_weight": 0.1},
+    {"train_gumbel_hard": True},
+    {"temp": 0.5},
+    {"ema_decay": 0.99},
+]
+
+
+def main(scratch: Path) -> None:
+    common = {"dataset.train_path": commands.build_emoji(scratch / "emoji"), "train_steps": STEPS, "predict_steps": 0}
+    commands.print_header("Change", "PSNR, dB", "Codes used of 512")
+    for number, change in enumerate(CHANGES):
+        folder = scratch / str(number)
+        commands.run("train-vae", "--model", "vae_demo", settings=common | change | {"model_path": folder})
+        found = commands.logged(folder, "evaluations.jsonl")[-1]
+        label = ", ".join(f"`{key}={json.dumps(value)}`".replace('"', "") for key, value in change.items())
+        commands.print_row(label or "none", f"{found['psnr_db']:.1f}", found["codes_used"])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
