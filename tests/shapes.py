@@ -60,7 +60,7 @@ def build_dataset(source, out, *options):
     return out
 
 
-VAE = {"num_tokens": 32, "stack_factor": 4, "convblocks": [[1, 32, 1]], "lr": 0.01}
+VAE = {"num_tokens": 64, "usage_weight": 0.01, "stack_factor": 4, "convblocks": [[1, 32, 1]], "lr": 0.01}
 DALLE = {"n_embd": 32, "n_layers": 1, "n_heads": 2, "text_seq_len": 4, "lr": 0.01}
 QUICK = {"train_steps": 4, "train_batch_size": 8, "iterations": 2, "eval_steps": 0, "predict_steps": 0}
 
@@ -86,7 +86,7 @@ def train_project(folder):
         source, build_dataset(source, folder / "dataset", "--eval-fraction", 0.15), folder / "vae", folder / "dalle"
     )
     keys = {"train_batch_size": 16, "iterations": 100, "eval_steps": 2, "predict_steps": 1, "ema_decay": 0.9}
-    run(*project.command("vae", project.vae, train_steps=400, steps_per_checkpoint=200, steps_per_eval=400, **keys))
+    run(*project.command("vae", project.vae, train_steps=1200, steps_per_checkpoint=600, steps_per_eval=1200, **keys))
     run(*project.command("dalle", project.dalle, train_steps=400, **keys))
     return project
 

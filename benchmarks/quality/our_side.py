@@ -14,7 +14,14 @@ from mesh_dalle.sheets import png_bytes
 
 _COMMON = {"train_batch_size": 32, "lr_final_fraction": 0.02, "eval_steps": 0, "predict_steps": 0}
 _SIZES = {
-    "vae": {"n_channels": 1, "num_tokens": fashion.CODES, "stack_factor": 4, "convblocks": [[2, 64, 1]], "lr": 0.003},
+    "vae": {
+        "n_channels": 1,
+        "num_tokens": fashion.CODES,
+        "stack_factor": 4,
+        "convblocks": [[2, 64, 1]],
+        "lr": 0.005,
+        "usage_weight": 0.004,
+    },
     "dalle": {"n_embd": 96, "n_layers": 3, "n_heads": 3, "text_seq_len": 8, "lr": 0.006},
 }
 _TRIAL_STEPS = 200

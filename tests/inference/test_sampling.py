@@ -116,7 +116,7 @@ def test_misuse_is_explained(project, model, images, tmp_path):
     for call in (
         lambda: model.encode(images / 255),
         lambda: model.encode(images[:, :8]),
-        lambda: model.decode(np.full([1, 4, 4], 32)),
+        lambda: model.decode(np.full([1, 4, 4], 64)),
         lambda: model.generate([]),
         lambda: model.generate("a", prime=images[0], prime_rows=5),
         lambda: mesh_dalle.load(project.dalle, n_heads=4),

@@ -50,7 +50,7 @@ def test_another_architecture_is_refused_with_the_keys_that_differ(resumable, tm
 
 def test_a_swapped_vae_is_refused_though_its_shapes_match(resumable, project, other_vae, tmp_path):
     assert "is not the VAE" in refusal(*resumable(vae_model=other_vae))
-    assert "is not the VAE" in refusal(*resumable(vae_checkpoint_path=project.vae / "model.ckpt-200"))
+    assert "is not the VAE" in refusal(*resumable(vae_checkpoint_path=project.vae / "model.ckpt-600"))
     shutil.rmtree(tmp_path / "run" / "vae")
     run("export", other_vae, "--out", tmp_path / "run" / "vae")
     assert "is not the VAE" in refusal("sample", tmp_path / "run", "--prompt", "red", "--out", tmp_path / "samples")
@@ -81,7 +81,7 @@ def test_a_run_keeps_its_vae_when_the_vaes_own_run_goes_on_or_goes(project, tmp_
     vae, dalle = shutil.copytree(project.vae, tmp_path / "vae"), tmp_path / "dalle"
     run(*project.command("dalle", dalle, vae_model=vae))
     before = mesh_dalle.load(dalle).generate("red square")
-    run(*project.command("vae", vae, train_steps=420, ema_decay=0.9))
+    run(*project.command("vae", vae, train_steps=1220, ema_decay=0.9))
     np.testing.assert_array_equal(mesh_dalle.load(dalle).generate("red square"), before)
     said = run(*project.command("dalle", dalle, vae_model=vae, train_steps=5)).err
     assert "keeps to its own copy" in said and "Encoding" not in said
@@ -120,7 +120,7 @@ def test_new_asks_first_and_needs_yes_without_a_terminal(project, tmp_path, monk
     assert shapes.files(folder) == before
     monkeypatch.setattr("sys.stdin", Terminal("y\n"))
     run(*command)
-    assert shapes.logged(folder) == [2, 4] and not list(folder.glob("*-400.*"))
+    assert shapes.logged(folder) == [2, 4] and not list(folder.glob("*-1200.*"))
 
 
 def test_new_deletes_only_a_run(project, tmp_path):

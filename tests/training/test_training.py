@@ -33,7 +33,7 @@ def test_a_run_logs_figures_and_pictures(project):
     assert shapes.logged(project.dalle) == [100, 200, 300, 400]
     assert min(shapes.logged(project.dalle, "step_seconds")) > 0
     assert shapes.logged(project.vae, "psnr_db", "evaluations.jsonl")[0] > 18
-    assert json.loads((project.dalle / "config.json").read_text())["image_vocab_size"] == 32
+    assert json.loads((project.dalle / "config.json").read_text())["image_vocab_size"] == 64
     for folder, tags in [
         (project.vae, {"reconstructions", "train/codes_used", "train/perplexity", "eval/psnr_db"}),
         (project.dalle, {"samples", "train/loss", "eval/text_loss", "eval/image_loss"}),

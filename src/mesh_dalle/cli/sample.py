@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in fields(Sampling)})
     sampling.check_count(len(prompts))
     settings, cluster = parse_overrides(args.set), options.cluster_of(args)
-    from numpy import atleast_3d
+    import numpy as np
     from PIL import Image
 
     from mesh_dalle.datasets.images import load_image
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
     model, out, prime = Model(StoredModel.open(args.run), cluster, settings), storage.absolute(args.out), None
     if args.prime:
         picture = Image.fromarray(load_image(args.prime, model.image_size))
-        prime = atleast_3d(picture.convert("L") if model.channels == 1 else picture)
+        prime = np.atleast_3d(np.asarray(picture.convert("L") if model.channels == 1 else picture))
     storage.make_folder(out)
     with progress("Sampling", len(prompts) * sampling.candidates) as advance:
         pictures = model.draw(prompts, sampling, prime, args.prime_rows, advance)

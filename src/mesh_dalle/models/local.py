@@ -5,6 +5,7 @@ across that mesh axis. It holds for gradients too, which `mtf.slicewise` leaves 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -25,6 +26,12 @@ def compiled() -> bool:
 
 def is_compiled(mesh_impl: mtf.MeshImpl) -> bool:
     return isinstance(mesh_impl, mtf.simd_mesh_impl.SimdMeshImpl)
+
+
+def _read(x: tf.Tensor | tf.Variable) -> tf.Tensor:
+    # Outside any loop, so that a kernel can do its work on a weight there too. On a TPU training itself is a loop.
+    with nullcontext() if compiled() else tf.control_dependencies(None):
+        return tf.convert_to_tensor(x)
 
 
 def _lower(operation: mtf.Operation, lowering: mtf.Lowering, run: Callable[..., Any], around: list[mtf.Tensor]) -> None:
@@ -58,7 +65,7 @@ class _Local(mtf.Operation):
         backwards = lowering.operations[self] = []
 
         def run(*slices: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            results, backward = self._kernel(*map(tf.convert_to_tensor, slices))
+            results, backward = self._kernel(*map(_read, slices))
             backwards.append(backward)
             return tuple(tf.nest.flatten(results))
 

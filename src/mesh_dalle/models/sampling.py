@@ -42,7 +42,7 @@ def _choose(logits: tf.Tensor, given: tf.Tensor, keys: tf.Tensor, *controls: tf.
 
 def _read_text(model: Transformer, text: mtf.Tensor) -> list[mtf.Tensor]:
     """The cache once the text is in it: each layer's keys, then its values."""
-    cache = []
+    cache: list[mtf.Tensor] = []
 
     def attend(layer: int, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
         cache.extend(mtf.pad(x, [0, model.config.image_grid**2], "length") for x in (k, v))

@@ -45,15 +45,16 @@ class Report:
             "microbatches": f"{self.microbatches:,}",
             "parameters": f"{self.parameters:,}: {splits}",
             "For each device and step:": "",
-            "parameters held": f"{self.parameters_per_device:,}; {self.state_bytes / GIB:,.2f} GiB with the optimizer's state",
+            "parameters held": f"{self.parameters_per_device:,}; {self.state_bytes / GIB:,.2f} GiB with the optimizer",
             "memory": f"{memory}: it fits" if self.fits else f"at least {memory}: it does NOT fit",
             "useful FLOPs": f"{self.model_flops / 1e12:,.3g} TFLOP",
         }
         if self.compiled_flops and self.bytes_moved and self.min_step_seconds and self.min_run_seconds:
+            ratio, whole_run = self.compiled_flops / self.model_flops, duration(self.min_run_seconds)
             rows |= {
-                "compiled FLOPs": f"{self.compiled_flops / 1e12:,.3g} TFLOP, {self.compiled_flops / self.model_flops:.2f} times as many",
+                "compiled FLOPs": f"{self.compiled_flops / 1e12:,.3g} TFLOP, {ratio:.2f} times as many",
                 "bytes moved": f"{self.bytes_moved / 1e9:,.1f} GB",
-                "time": f"at least {self.min_step_seconds:.3g} s a step, so {duration(self.min_run_seconds)} for the run",
+                "time": f"at least {self.min_step_seconds:.3g} s a step, so {whole_run} for the run",
             }
         lines = [f"{label:<17}{value}".rstrip() for label, value in rows.items()]
         lines += [f"Assumed {key} {value:,}; pass --set {key}=N for yours." for key, value in self.assumed.items()]
@@ -72,7 +73,7 @@ def _advice(config: Config, plan: MeshPlan, state_share: float) -> list[str]:
     ways = 2 * plan.ways("heads")
     splits = isinstance(config, DalleConfig) and config.n_heads % ways == 0 and plan.devices % ways == 0
     for_state = {
-        f"--set mesh_shape=data:{plan.devices // ways},model:{ways} --set layout=null splits the weights further": splits,
+        f"--set mesh_shape=data:{plan.devices // ways},model:{ways} --set layout=null splits the weights": splits,
         "--set optimizer=adafactor drops Adam's two copies of the weights": config.optimizer == "adam",
         "--set ema_decay=0 drops one copy of the weights": config.ema_decay > 0,
     }

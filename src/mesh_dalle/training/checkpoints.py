@@ -86,7 +86,7 @@ def keep_only(folder: str, steps: list[int]) -> None:
 
 
 def write(folder: str, step: int, weights: Mapping[str, np.ndarray]) -> None:
-    tensors = {**weights, "global_step": np.int64(step)}
+    tensors = {**weights, "global_step": np.array(step, np.int64)}
     with tf.Graph().as_default(), tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
         feeds = [tf.placeholder(x.dtype) for x in tensors.values()]
         save = tf.raw_ops.SaveV2(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 
 from mesh_dalle import storage
 from mesh_dalle.compat import estimator
@@ -104,11 +103,11 @@ def train(config: Config, cluster: Cluster, confirm_new: Callable[[str], None] |
 
         data = token_cache.cached_tokens(inputs, cluster) if inputs.vae else inputs.splits
         say(f"{data.train.records:,} training images; mesh {job.plan.shape}, layout {job.plan.layout or 'none'}.")
-        run = partial(_run, job, info, data, init_from=inputs.init_from and inputs.init_from.checkpoint, stop=stop)
+        init_from = inputs.init_from.checkpoint if inputs.init_from else None
         step = resumed.step if resumed else 0
         for _ in range(_MAX_RESTARTS):
             with suppress(SessionRestarted):
-                return StoredModel(folder, info, job.config, run(step))
+                return StoredModel(folder, info, job.config, _run(job, info, data, step, init_from, stop))
             step = checkpoints.newest_whole(folder) or 0
             warn(f"the workers restarted; carrying on from step {step:,}.")
         raise Failure(f"The workers restarted {_MAX_RESTARTS} times. The same command carries on from step {step:,}.")
