@@ -58,7 +58,7 @@ def test_the_readmes_commands_and_python_run_at_small_size(tmp_path, monkeypatch
     for row in map(json.loads, shapes.write_source(tmp_path / "photos").read_text().splitlines()):
         (tmp_path / "photos" / row["image_path"]).with_suffix(".txt").write_text(row["caption"][0])
     (tmp_path / "photos" / "captions.jsonl").unlink()
-    small = {"train-vae": ["convblocks=[[1,8]]"], "train-dalle": ["n_embd=16", "n_layers=1"]}
+    small = {"train-vae": [], "train-dalle": ["n_embd=16", "n_layers=1"]}
     lines = [line for block in blocks("README.md", "sh") for line in block.replace("\\\n", "").splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mesh-dalle ")]
     assert len(commands) >= 6

@@ -18,7 +18,7 @@ GUIDANCES = (1.0, 2.0, 3.0)
 WANTED_ACCURACY = 0.9
 VAE_SHARE = 0.3  # of the training time
 # The best of the short trials that docs/benchmarks.md lists.
-PEER_VAE_RATE, PEER_LAST_TEMPERATURE, PEER_DALLE_RATE = 8e-3, 0.5, 4e-3
+PEER_VAE_RATE, PEER_LAST_TEMPERATURE, PEER_DALLE_RATE = 8e-3, 0.5, 8e-3
 
 
 def peer(*arguments: object) -> dict:

@@ -29,10 +29,12 @@ def test_a_red_square_is_drawn_red_and_a_blue_circle_blue(project):
     assert np.median(painted[:8]) > np.median(painted[8:]) + 15  # a square fills its corners
 
 
-def test_a_run_logs_figures_and_pictures(project):
+def test_a_run_logs_figures_and_pictures(project, tmp_path):
     assert shapes.logged(project.dalle) == [100, 200, 300, 400]
     assert min(shapes.logged(project.dalle, "step_seconds")) > 0
-    assert shapes.logged(project.vae, "psnr_db", "evaluations.jsonl")[0] > 18
+    assert shapes.logged(project.vae, "reconstruction_loss")[-1] < 0.01  # 20 dB
+    measured = json.loads(run("evaluate", project.vae, "--json", "--sheet", tmp_path / "sheet.png").out)
+    assert shapes.logged(project.vae, "psnr_db", "evaluations.jsonl") == [pytest.approx(measured["psnr_db"])]
     assert json.loads((project.dalle / "config.json").read_text())["image_vocab_size"] == 64
     for folder, tags in [
         (project.vae, {"reconstructions", "train/codes_used", "train/perplexity", "eval/psnr_db"}),

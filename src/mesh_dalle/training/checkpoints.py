@@ -18,7 +18,7 @@ from mesh_dalle.training.optimizer import AVERAGE_SUFFIX, STATE_MARK
 
 _STATE_FILE = "checkpoint"  # tells the estimator which one to restore
 _FILE = re.compile(r"model\.ckpt-(\d+)(\.index|\.data-\d+-of-\d+|_temp.*|\.index\.tempstate.*)")
-_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError, RuntimeError)
+_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.NotFoundError, IndexError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Checkpoint:
             return False
         except tf.errors.OpError as error:
             # The reader drops the status code. A network failure must not pass for damage, which gets deleted.
-            if re.search("sstable|block|checksum|corrupt", error.message, re.IGNORECASE):
+            if re.search("sstable|block|checksum|corrupt|No such file", error.message, re.IGNORECASE):
                 return False
             raise
 

@@ -51,7 +51,8 @@ def _named_vae(config: DalleConfig) -> StoredModel:
     if not isinstance(vae.config, VaeConfig):
         raise UserError(f"vae_model: {path} is a DALL-E run. The VAE that it keeps is {vae.vae.folder}.")
     if described and (changed := differences(architecture(vae.config), architecture(described))):
-        raise UserError("\n  ".join([f"vae_model: {path} was not trained from {config.vae_model}:", *changed]))
+        problem = f"{path} was not trained from {config.vae_model}. To use it as it is, set vae_model to {path}."
+        raise UserError("\n  ".join([problem, *changed]))
     return vae
 
 
