@@ -1,7 +1,6 @@
 """Compiles each shipped TPU config for its accelerator, and prints a table: python -m benchmarks.plans [CONFIG]..."""
 
 import sys
-import time
 
 from benchmarks import commands
 
@@ -23,7 +22,6 @@ COLUMNS = [
     "Compiled TFLOP",
     "GB moved",
     "Step at least",
-    "Planned in",
 ]
 
 
@@ -32,7 +30,6 @@ def plan(config: str) -> dict:
 
 
 def row(config: str) -> list[str]:
-    started = time.monotonic()
     found = plan(config)
     cells = [
         f"`{config}`",
@@ -43,7 +40,7 @@ def row(config: str) -> list[str]:
     cells += [f"{found['memory_bytes'] / 2**30:.1f}", f"{found['model_flops'] / 1e12:.4g}"]
     if found["fits"]:
         cells += [f"{found['compiled_flops'] / 1e12:.4g}", f"{found['bytes_moved'] / 1e9:,.1f}"]
-        cells += [f"{found['min_step_seconds']:.3g} s", f"{(time.monotonic() - started) / 60:.1f} min"]
+        cells += [f"{found['min_step_seconds']:.3g} s"]
     return cells
 
 
