@@ -28,10 +28,15 @@ class _Scalars(NamedTuple):
     count: mtf.Tensor  # of updates, this one included
 
 
+def _zeros(shape: list[int], **_: object) -> tf.Tensor:
+    # `tf.zeros` would be folded into a constant, which the session keeps: a second copy of the state.
+    return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=tf.float32, init=True)
+
+
 def _state(weight: mtf.Tensor, name: str, without: mtf.Dimension | None = None) -> mtf.Tensor:
     dims = [dim for dim in weight.shape if dim != without]
     name = f"{weight.operation.name}{STATE_MARK}{name}"
-    return mtf.get_variable(weight.mesh, name, dims, initializer=tf.zeros_initializer(), trainable=False)
+    return mtf.get_variable(weight.mesh, name, dims, initializer=_zeros, trainable=False)
 
 
 def _decay_of(config: Config, weight: mtf.Tensor) -> float:
