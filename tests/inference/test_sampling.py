@@ -120,6 +120,7 @@ def test_misuse_is_explained(project, model, images, tmp_path):
         lambda: model.generate([]),
         lambda: model.generate("a", prime=images[0], prime_rows=5),
         lambda: mesh_dalle.load(project.dalle, n_heads=4),
+        lambda: mesh_dalle.load(project.dalle, ema_decay=0.5),
     ):
         with pytest.raises(mesh_dalle.UserError):
             call()

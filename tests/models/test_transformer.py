@@ -4,7 +4,7 @@ import pytest
 import reference_models as reference
 
 from mesh_dalle.compat import mtf
-from mesh_dalle.models import sampling
+from mesh_dalle.models import cache, sampling
 from mesh_dalle.models.transformer import Transformer
 
 KINDS = ["dense", "row", "column", "conv"]
@@ -96,7 +96,8 @@ def sampling_inputs(config, **controls):
 
 
 @pytest.mark.parametrize(("kind", "mesh"), [*((kind, None) for kind in KINDS), ("row", "data:2,model:2")])
-def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_primed_image(kind, mesh):
+def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_primed_image(kind, mesh, monkeypatch):
+    monkeypatch.setattr(cache, "PAGE", 4)  # 21 positions: the text fills more than a page, and the last is part full
     config = harness.dalle_config(attention=kind, mesh_shape=mesh, qk_norm=kind == "conv")
     inputs = sampling_inputs(config)
     program = sampler(config, inputs)

@@ -17,6 +17,11 @@ from mesh_dalle.training.mesh import job_for_stored
 from mesh_dalle.training.metrics import Figures
 from mesh_dalle.training.stored import StoredModel
 
+_KEYS = (
+    *("dataset.train_path", "dataset.eval_path", "dataset.tfrecords", "token_cache"),
+    *("eval_batch_size", "eval_gumbel_hard", "predict_steps", "sample_prompts"),
+)
+
 
 class Evaluation(NamedTuple):
     split: Split
@@ -33,7 +38,7 @@ def evaluate(
 ) -> Evaluation:
     """On the evaluation split by default, or on the training split if there is none."""
     check_visible(cluster, {"the run": model.folder})
-    job = job_for_stored(model.config, cluster, settings)
+    job = job_for_stored(model.config, cluster, settings, _KEYS)
     own: dict[str, Any] = {"model_path": model.folder, "init_from": None}
     if isinstance(model.config, DalleConfig):
         own |= {"vae_model": model.vae.folder, "vae_checkpoint_path": None}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from mesh_dalle.compat import mtf, tf, xla_ops
+from mesh_dalle.compat import mtf, tf
 from mesh_dalle.config.schema import AttentionKind
 from mesh_dalle.models import local, noise
 from mesh_dalle.models.layers import reshape
@@ -219,28 +219,3 @@ def attend(
 
     inputs = [q, k, v] if noise_keys is None else [q, k, v, noise_keys]
     return local.custom(attention, inputs, (q.shape.dims, q.dtype))[0]
-
-
-def write_cache(cache: mtf.Tensor, new: mtf.Tensor, position: mtf.Tensor) -> mtf.Tensor:
-    """Stores one position's keys or values, in place."""
-
-    def write(cache: tf.Tensor, new: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-        if local.compiled():
-            return tf.ensure_shape(xla_ops.xla_dynamic_update_slice(cache, new, [0, 0, position, 0]), cache.shape)
-        batch, heads, length, size = cache.shape
-        # A scatter would copy the whole cache. This overwrites its input, which nothing reads any more.
-        rows = tf.range(batch * heads) * length + position
-        flat = tf.raw_ops.InplaceUpdate(x=tf.reshape(cache, [-1, size]), i=rows, v=tf.reshape(new, [-1, size]))
-        return tf.reshape(flat, cache.shape)
-
-    return local.apply(write, [cache, new, position])
-
-
-def attend_to_cache(q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, position: mtf.Tensor, pattern: Pattern) -> mtf.Tensor:
-    """For the one query at `position`."""
-
-    def cached_attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-        masks = _Masks(pattern, 0.0, None).tile(position[None], tf.range(k.shape[2]), q.dtype)
-        return _tile(q * q.shape[-1] ** -0.5, [k], [v], *masks)[0]
-
-    return local.apply(cached_attention, [q, k, v, position])

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mesh_dalle.compat import mtf, tf
-from mesh_dalle.models import attention, dimensions, local, noise, output
+from mesh_dalle.models import attention, cache, dimensions, local, noise, output
 from mesh_dalle.models.transformer import Batch, Transformer, length
 
 NOT_GIVEN = -1
@@ -42,24 +42,24 @@ def _choose(logits: tf.Tensor, given: tf.Tensor, keys: tf.Tensor, *controls: tf.
 
 def _read_text(model: Transformer, text: mtf.Tensor) -> list[mtf.Tensor]:
     """The cache once the text is in it: each layer's keys, then its values."""
-    cache: list[mtf.Tensor] = []
+    stored: list[mtf.Tensor] = []
 
     def attend(layer: int, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
-        cache.extend(mtf.pad(x, [0, model.config.image_grid**2], "length") for x in (k, v))
+        stored.extend(cache.start(x, model.config.sequence_length) for x in (k, v))
         return attention.attend(q, k, v, model.patterns[layer])
 
     model.blocks(model.embed_text(text), attend)
-    return cache
+    return stored
 
 
-def _next_logits(model: Transformer, previous: mtf.Tensor, cell: mtf.Tensor, cache: list[mtf.Tensor]) -> mtf.Tensor:
+def _next_logits(model: Transformer, previous: mtf.Tensor, cell: mtf.Tensor, stored: list[mtf.Tensor]) -> mtf.Tensor:
     """Advances the cache by one position. The logits come back whole on every device."""
     position = cell + model.config.text_seq_len
 
     def attend(layer: int, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
-        k = cache[2 * layer] = attention.write_cache(cache[2 * layer], k, position)
-        v = cache[2 * layer + 1] = attention.write_cache(cache[2 * layer + 1], v, position)
-        return attention.attend_to_cache(q, k, v, position, model.patterns[layer])
+        k = stored[2 * layer] = cache.write(stored[2 * layer], k, position)
+        v = stored[2 * layer + 1] = cache.write(stored[2 * layer + 1], v, position)
+        return cache.attend(q, k, v, position, model.patterns[layer])
 
     x = model.embed_image(previous, mtf.reshape(cell, [length(1)]))
     logits = model.logits("image", model.blocks(x, attend))
@@ -89,9 +89,9 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
         return tf.where_v2(tf.equal(tf.range(cells.size), cell), token[:, None], tokens), *rest
 
     def step(cell: mtf.Tensor, tokens: mtf.Tensor, score: mtf.Tensor, *others: mtf.Tensor) -> list[mtf.Tensor]:
-        cache = list(others)
+        stored = list(others)
         previous = local.apply(previous_token, [tokens, cell], [examples, length(passes)])
-        logits = _next_logits(model, mtf.reshape(previous, [rows, length(1)]), cell, cache)
+        logits = _next_logits(model, mtf.reshape(previous, [rows, length(1)]), cell, stored)
         tokens, evidence, guided = local.apply_many(
             choose,
             [logits, cell, tokens, batch["noise"], *(batch[name] for name in CONTROLS)],
@@ -100,8 +100,8 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
             ([examples, codes], tf.float32),
         )
         if keep_logits:
-            cache[-1] += mtf.einsum([guided, mtf.one_hot(cell, cells)], [examples, cells, codes])
-        return [cell + 1, tokens, score + evidence, *cache]
+            stored[-1] += mtf.einsum([guided, mtf.one_hot(cell, cells)], [examples, cells, codes])
+        return [cell + 1, tokens, score + evidence, *stored]
 
     state = [mtf.constant(mesh, 0, dtype=tf.int32), batch["given"], mtf.zeros(mesh, [examples])]
     state += _read_text(model, local.apply(with_blanks, [batch["text"]], [rows, batch["text"].shape[1]]))

@@ -1,6 +1,6 @@
 """A mesh plan on real devices. This is all that differs between a CPU and a pod."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from mesh_dalle.errors import UserError
 from mesh_dalle.training.cluster import Cluster
 from mesh_dalle.training.step import Placement
 
+_HARDWARE_KEYS = ("predict_batch_size", "bf_16", "mesh_shape", "layout")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -20,10 +22,11 @@ class Job:
     cluster: Cluster
 
 
-def job_for_stored(config: Config, cluster: Cluster, changes: Mapping[str, Any] = {}) -> Job:
+def job_for_stored(config: Config, cluster: Cluster, changes: Mapping[str, Any] = {}, also: Sequence[str] = ()) -> Job:
     """For using a trained model. The mesh and precision that it was trained with suited other hardware."""
-    if fixed := sorted(changes.keys() & {*config.ARCHITECTURE, "model_type"}):
-        raise UserError(f"{', '.join(fixed)} cannot be changed in a trained model.")
+    allowed = [key for key in (*_HARDWARE_KEYS, *also) if key in config.flat()]
+    if fixed := sorted(changes.keys() - allowed):
+        raise UserError(f"{', '.join(fixed)} cannot be set for a trained model. These can: {', '.join(allowed)}.")
     config = replace(config, {"mesh_shape": None, "layout": None, "bf_16": config.bf_16 and cluster.is_tpu, **changes})
     plan = choose_mesh(config, cluster.size, training=False)
     return Job(replace(config, {"eval_batch_size": plan.whole_batch(config.eval_batch_size)}), plan, cluster)
