@@ -121,7 +121,9 @@ def commands_and_input() -> Iterator[Row]:
 
 def tests() -> Iterator[Row]:
     started = time.perf_counter()
-    subprocess.run(["make", "test"], cwd=ROOT, stdout=sys.stderr, check=True)
+    done = subprocess.run(["make", "test"], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        sys.exit(done.stdout)
     yield Row("`make test`", "", "", (time.perf_counter() - started) / 60, 12, False, "{:.1f} min")
 
 
@@ -135,7 +137,7 @@ def tpu() -> Iterator[Row]:
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (models, commands_and_input, tests, tpu)}
-    rows = [row for name in sys.argv[1:] or parts for row in parts[name]()]
     commands.print_header("Work", "mesh-dalle", "Beside", "Result", "Target", "Met")
-    for row in rows:
-        commands.print_row(*row.cells())
+    for name in sys.argv[1:] or parts:
+        for row in parts[name]():
+            commands.print_row(*row.cells())

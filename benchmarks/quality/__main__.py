@@ -68,6 +68,8 @@ def main(out: Path, seconds: float) -> None:
     vaes = [stage("our-vae", lambda: our_side.train(out, "vae", for_vae) | our_side.measure_vae(out))]
     dalles = [stage("our-dalle", lambda: our_side.train(out, "dalle", for_dalle))]
     scores = [stage("our-samples", lambda: judge_side(out, "ours", lambda *how: our_side.sample(out, *how)))]
+    # Our step counts are estimates. Where they ran over, the peer gets as long.
+    for_vae, for_dalle = max(for_vae, vaes[0]["seconds"]), max(for_dalle, dalles[0]["seconds"])
     vaes += [stage("peer-vae", lambda: peer("train_vae", out, PEER_VAE_RATE, f"{for_vae}s", PEER_LAST_TEMPERATURE))]
     dalles += [stage("peer-dalle", lambda: peer("train_dalle", out, PEER_DALLE_RATE, f"{for_dalle}s"))]
     scores += [stage("peer-samples", lambda: judge_side(out, "peer", lambda *how: peer("sample", out, *how)))]
