@@ -98,6 +98,8 @@ def sample(folder: str, count: str, guidance: str, file: str) -> dict:
     """Without its cache: with it, the pass that should have no caption reads the caption's keys and values."""
     dalle, labels = _dalle(_vae()), fashion.prompt_labels(int(count))
     dalle.load_state_dict(torch.load(Path(folder, "dalle.pt")))
+    # That pass also zeroes the caption in place, which would erase it for every later token.
+    dalle.register_forward_pre_hook(lambda _, inputs: (inputs[0].clone(), *inputs[1:]))
     parts = [_images(dalle.generate_images(text, cond_scale=float(guidance))) for text in _TEXTS[labels].split(50)]
     np.savez(file, images=np.concatenate(parts), labels=labels)
     return {}
