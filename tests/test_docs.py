@@ -68,7 +68,7 @@ def test_the_readmes_commands_and_python_run_at_small_size(tmp_path, monkeypatch
     assert shapes.pictures(tmp_path / "samples").shape[1:] == (64, 64, 3)
     (code,) = blocks("README.md", "python")
     exec(code, names := {})
-    assert names["images"].shape[1:] == (64, 64, 3)
+    assert names["images"].shape == (4, 64, 64, 3) and Image.open("fox.png").size == (64, 64)
 
 
 def test_the_demo_runs_from_start_to_sheet(tmp_path):

@@ -2,10 +2,12 @@
 
 import errno
 import json
+import os
 import random
 import signal
 import subprocess
 import sys
+import threading
 
 import harness
 import pytest
@@ -13,7 +15,7 @@ import shapes
 from shapes import attempt, refusal, run
 
 from mesh_dalle.compat import tf
-from mesh_dalle.training import checkpoints, hooks, optimizer
+from mesh_dalle.training import checkpoints, hooks, optimizer, signals
 
 # The trainer, which signals itself after a given step or when a save has written its data but not yet its index.
 TRAINER = """
@@ -74,6 +76,20 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_pa
     harness.assert_same_variables(shapes.variables(folder), shapes.variables(tmp_path / "unbroken"))
     assert shapes.logged(folder) == list(range(2, 41, 2))
     assert {path.name.split(".")[1] for path in folder.glob("model.*")} == {"ckpt-36", "ckpt-40"}
+
+
+def test_a_request_to_stop_is_answered_while_tensorflow_is_still_in_the_step(monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(signals, "say", lambda message: answered.set())
+
+    def step():
+        os.kill(os.getpid(), signal.SIGTERM)
+        return answered.wait(30) and not request.made  # Python's own handler is still held up
+
+    with signals.stop_requests() as request:
+        request.unsaved_work = True
+        assert harness.evaluate_tf(lambda: tf.py_func(step, [], tf.bool))
+        assert request.made
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut short", "no data file", "empty index"])

@@ -3,6 +3,7 @@
 import glob
 import io
 import json
+import re
 import shutil
 
 import harness
@@ -50,9 +51,16 @@ def test_a_finished_run_exits_and_a_longer_one_goes_on_with_evaluations(project,
     before = shapes.variables(tmp_path / "run")
     assert "has had its 4 steps" in run(*project.command("vae", tmp_path / "run", **keys)).err
     harness.assert_same_variables(shapes.variables(tmp_path / "run"), before)
-    run(*project.command("vae", tmp_path / "run", train_steps=6, **keys))
+    assert "Schedules follow" in run(*project.command("vae", tmp_path / "run", train_steps=6, **keys)).err
     assert shapes.logged(tmp_path / "run") == [2, 4, 6]
     assert shapes.logged(tmp_path / "run", name="evaluations.jsonl") == [3, 4, 6]
+
+
+def test_the_device_and_the_time_left_are_told_long_before_the_first_log_line(project, tmp_path):
+    said = run(*project.command("vae", tmp_path / "run", train_steps=7, iterations=100)).err
+    assert "on the CPU" in said and "n_layers=3" in said
+    assert re.findall(r"^step (\d)/7 .* left$", said, re.MULTILINE) == ["5", "7"]
+    assert shapes.logged(tmp_path / "run") == [7]
 
 
 def test_a_checkpoint_resumes_and_samples_on_another_mesh(project, tmp_path):

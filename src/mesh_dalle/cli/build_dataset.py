@@ -1,11 +1,11 @@
 """`mesh-dalle build-dataset`."""
 
 import argparse
-import shlex
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from mesh_dalle import storage
+from mesh_dalle.cli.options import suggest
 from mesh_dalle.console import say, warn
 from mesh_dalle.datasets.settings import MAX_LOSSLESS_SIZE, RunOptions, Settings, SourceOptions
 
@@ -94,6 +94,8 @@ def _summarise(manifest: "Manifest", out: str) -> None:
     counts, size = manifest.build, manifest.image_size
     train, held_out = manifest.records("train"), manifest.records("eval")
     say(f"{out} holds {train:,} training and {held_out:,} eval images of {size}x{size}, from {counts['rows']:,} rows.")
+    if counts["recipe"]["fit"] == "crop":
+        say("Any that were not square are cropped to their centre; --fit pad keeps them whole.")
     if counts["rows_merged"]:
         say(f"Rows that added captions to an image named earlier: {counts['rows_merged']:,}.")
     if manifest.tokenizer is None:
@@ -112,5 +114,5 @@ def _summarise(manifest: "Manifest", out: str) -> None:
     if counts["recipe"]["eval_fraction"] and not held_out:
         warn("No image fell in the eval split. Raise --eval-fraction to hold some out.")
     train_vae = ["--model", "vae_example", "--set", f"dataset.train_path={out}", "--set", "model_path=runs/vae"]
-    say(f"Look at it: {shlex.join(['mesh-dalle', 'inspect', out])}")
-    say(f"Next: {shlex.join(['mesh-dalle', 'train-vae', *train_vae])}")
+    suggest("Look at it", "mesh-dalle", "inspect", out)
+    suggest("Next, sized for a CPU", "mesh-dalle", "train-vae", *train_vae, "--set", "train_steps=1000")

@@ -23,4 +23,4 @@ def run(args: argparse.Namespace) -> None:
     for split in splits.present:
         say(f"{split.folder} holds the tokens of {split.records:,} {split.name} images.")
     overrides = [word for override in args.set for word in ("--set", override)]
-    options.suggest("Next", "mesh-dalle", "train-dalle", "--model", args.model, *overrides)
+    options.suggest("Next", "mesh-dalle", "train-dalle", "--model", args.model, *overrides, *options.device_flags(args))

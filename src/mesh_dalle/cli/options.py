@@ -55,5 +55,10 @@ def cluster_of(args: argparse.Namespace) -> "Cluster":
     return cluster.gpus(args.gpu_ids) if args.gpu_ids else cluster.Cluster()
 
 
+def device_flags(args: argparse.Namespace) -> list[str]:
+    """For a suggested command, which would otherwise leave rented devices idle."""
+    return ["--tpu", args.tpu] if args.tpu else ["--gpu_ids", *args.gpu_ids] if args.gpu_ids else []
+
+
 def suggest(label: str, *command: str) -> None:
     say(f"{label}: {shlex.join(command)}")

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", action="append", default=[], metavar="TEXT", help="repeat it for several")
     add("--prompts", "--prompts-file", metavar="FILE", help="UTF-8 text with a prompt on each line")
-    add("--out", required=True, metavar="DIR", help="pictures that are already there are kept")
+    add("--out", required=True, metavar="DIR", help=f"numbered pictures there are kept; {GRID_FILE} is replaced")
     add("-n", type=int, metavar="N", help="pictures of each prompt (default: %(default)s)")
     add("--seed", type=int, metavar="S", help="default: %(default)s")
     add("--guidance", type=float, metavar="G", help="above 1 follows the prompt more closely (default: %(default)s)")

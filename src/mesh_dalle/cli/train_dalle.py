@@ -9,4 +9,6 @@ add_arguments = training.add_arguments
 
 def run(args: argparse.Namespace) -> None:
     model = training.train(args, "dalle")
-    options.suggest("Next", "mesh-dalle", "sample", model.folder, "--prompt", "your words", "--out", "samples")
+    options.suggest(
+        "Next", "mesh-dalle", "sample", model.folder, "--prompt", "one of your captions", "--out", "samples"
+    )

@@ -26,6 +26,12 @@ class Cluster:
         return len(self.devices) or None
 
     @property
+    def description(self) -> str:
+        if not self.devices:
+            return "the CPU, as neither --tpu nor --gpu_ids is given"
+        return f"{self.size} TPU devices" if self.is_tpu else ", ".join(self.devices)
+
+    @property
     def master(self) -> str:
         return f"grpc://{self.workers[0]}" if self.workers else ""
 

@@ -13,6 +13,7 @@ from mesh_dalle.training.logs import Logs
 from mesh_dalle.training.signals import StopRequest
 
 _ON_SCREEN = ("loss", "text_loss", "image_loss", "codes_used", "perplexity")
+_STEPS_TO_WARM_UP = 5
 
 
 class SessionRestarted(Exception):
@@ -24,6 +25,7 @@ class RunState:
     config: Config
     logs: Logs
     stop: StopRequest
+    first_step: int
     step: int
     saved_step: int
 
@@ -60,13 +62,16 @@ class TrainingLoop(estimator.SessionRunHook):
     def after_run(self, run_context: estimator.SessionRunContext, run_values: object) -> None:
         state, session = self._state, run_context.session
         before, state.step = state.step, int(session.run(self._step))
-        self._seconds += time.perf_counter() - self._started
+        seconds = time.perf_counter() - self._started
+        self._seconds += seconds
 
         def passed(interval: int) -> bool:
             return state.step // interval > before // interval
 
         if passed(state.config.iterations) or state.step == state.config.train_steps:
             self._log(session)
+        elif state.step == state.first_step + _STEPS_TO_WARM_UP:
+            self._report(seconds / (state.step - before))  # on a CPU, the first log line may be many minutes away
         if passed(state.config.steps_per_checkpoint):
             self._save(session)
         if state.stop.made:
@@ -87,11 +92,14 @@ class TrainingLoop(estimator.SessionRunHook):
         values, seconds = metrics.figures(totals), self._seconds / steps
         rate = model_flops(config) / seconds
         self._state.logs.figures("train", step, values | {"step_seconds": seconds, "model_flops_per_second": rate})
-        shown = metrics.describe({name: values[name] for name in _ON_SCREEN if name in values})
-        left = duration(seconds * (config.train_steps - step))
-        speed = f"{seconds:.3g} s/step  {rate / 1e9:,.0f} GFLOP/s"
-        say(f"step {step:,}/{config.train_steps:,}  {shown}  {speed}  {left} left")
+        self._report(seconds, metrics.describe({name: values[name] for name in _ON_SCREEN if name in values}))
         self._logged_step, self._seconds = step, 0.0
+
+    def _report(self, seconds: float, *figures: str) -> None:
+        config, step = self._state.config, self._state.step
+        speed = f"{seconds:.3g} s/step  {model_flops(config) / seconds / 1e9:,.0f} GFLOP/s"
+        left = duration(seconds * (config.train_steps - step))
+        say("  ".join([f"step {step:,}/{config.train_steps:,}", *figures, speed, f"{left} left"]))
 
     def _save(self, session: tf.Session) -> None:
         state, folder = self._state, self._state.config.model_path

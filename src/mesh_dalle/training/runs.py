@@ -68,6 +68,8 @@ def check_resume(inputs: Inputs, resumed: StoredModel) -> None:
         raise UserError("\n  ".join([f"{resumed.folder} has another optimizer state. {remedy}", *changed]))
     old, new = resumed.config.flat(), inputs.config.flat()
     if changed := stored.differences(old, new):
+        if old["train_steps"] != new["train_steps"]:
+            changed.append("Schedules follow train_steps, unless their own keys are set.")
         warn("\n  ".join([f"resuming {resumed.folder} with other settings:", *changed]))
     if inputs.splits.train.fingerprint != resumed.info.dataset_fingerprint:
         warn("the training data is not what this run last read. It carries on at the same position in the new data.")

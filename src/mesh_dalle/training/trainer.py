@@ -62,7 +62,7 @@ def _run(job: Job, info: Info, data: Splits, step: int, init_from: Checkpoint | 
     evaluates = bool(config.eval_steps or config.predict_steps)
     interval = config.steps_per_eval if evaluates else config.train_steps
     with closing(Logs(config.model_path, step)) as logs:
-        state = RunState(config, logs, stop, step, saved_step=step)
+        state = RunState(config, logs, stop, first_step=step, step=step, saved_step=step)
         while True:
             due = state.step % interval == 0 or state.step == config.train_steps
             if evaluates and due and logs.last_step["eval"] < state.step and not stop.made:
@@ -102,7 +102,8 @@ def train(config: Config, cluster: Cluster, confirm_new: Callable[[str], None] |
         info = runs.write(inputs, resumed)
 
         data = token_cache.cached_tokens(inputs, cluster) if inputs.vae else inputs.splits
-        say(f"{data.train.records:,} training images; mesh {job.plan.shape}, layout {job.plan.layout or 'none'}.")
+        mesh = f"mesh {job.plan.shape}, layout {job.plan.layout or 'none'}"
+        say(f"{data.train.records:,} training images, on {cluster.description}; {mesh}.")
         init_from = inputs.init_from.checkpoint if inputs.init_from else None
         step = resumed.step if resumed else 0
         for _ in range(_MAX_RESTARTS):

@@ -77,7 +77,7 @@ def read_captioned(root: str, options: SourceOptions) -> Iterator[Row]:
         if image:
             yield _captioned(_row(root, image), image, text or distant.get(image), options)
         elif text and text not in claimed:
-            yield _row(root, text)._replace(problem=Problem("missing image", "no one image has this .txt file's name"))
+            yield _row(root, text)._replace(problem=Problem("missing image", "no image, or several, with its name"))
 
 
 def read_file(path: str, options: SourceOptions) -> Row:
@@ -92,7 +92,8 @@ def _row(root: str, path: str) -> Row:
 
 def _captioned(row: Row, image: str, text: str | None, options: SourceOptions) -> Row:
     if text is None:
-        return row._replace(problem=Problem("no caption", "no one .txt file has its name; --no-captions keeps it"))
+        detail = "no .txt file, or several, with its name; --no-captions keeps it"
+        return row._replace(problem=Problem("no caption", detail))
     stem = os.path.splitext(image)[0]
     from_img2dataset = os.path.basename(stem).isdigit() and os.path.exists(f"{stem}.json")
     try:
