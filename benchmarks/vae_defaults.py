@@ -13,8 +13,11 @@ CHANGES: list[dict] = [
     {"usage_weight": 0.01},
     {"usage_weight": 0, "kl_weight": 0.01, "kl_anneal_steps": 100},
     {"usage_weight": 0, "reconstruction_loss": "logit_laplace", "kl_weight": 6.6, "kl_anneal_steps": 100},
-    {"reconstruction_loss": "logit_laplace", "usage_weight": 0.1},
+    {"reconstruction_loss": "logit_laplace"},
+    {"reconstruction_loss": "logit_laplace", "usage_weight": 0.002},
     {"train_gumbel_hard": True},
+    {"train_gumbel_hard": True, "usage_weight": 0.002},
+    {"train_gumbel_hard": True, "reconstruction_loss": "logit_laplace"},
     {"temp": 0.5},
     {"ema_decay": 0.99},
 ]

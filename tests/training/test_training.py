@@ -15,7 +15,7 @@ from PIL import Image
 from shapes import refusal, run
 
 import mesh_dalle
-from mesh_dalle import storage
+from mesh_dalle import bundle, storage
 from mesh_dalle.compat import tf
 from mesh_dalle.datasets import records
 from mesh_dalle.datasets.tokenizer import Tokenizer
@@ -61,6 +61,22 @@ def test_the_device_and_the_time_left_are_told_long_before_the_first_log_line(pr
     assert "on the CPU" in said and "n_layers=3" in said
     assert re.findall(r"^step (\d)/7 .* left$", said, re.MULTILINE) == ["5", "7"]
     assert shapes.logged(tmp_path / "run") == [7]
+
+
+def test_straight_through_training_keeps_its_codes_by_default_and_a_collapse_is_reported(tmp_path):
+    run("build-dataset", bundle.EMOJI_CAPTIONS, "--out", tmp_path / "emoji", "--image-size", 16)
+
+    def train(name, *settings):
+        settings += (f"model_path={tmp_path / name}", f"dataset.train_path={tmp_path / 'emoji'}")
+        settings += ("dataset.image_size=16", "train_gumbel_hard=true", "train_steps=200", "iterations=20")
+        settings += ("eval_steps=0", "predict_steps=0")
+        said = run("train-vae", "--model", "vae_demo", *(word for text in settings for word in ("--set", text))).err
+        return said.count("codes are in use"), shapes.logged(tmp_path / name, "codes_used")[-1]
+
+    warnings, used = train("default")
+    assert warnings == 0 and used > 256
+    warnings, used = train("collapsed", "usage_weight=0")
+    assert warnings == 1 and used < 32
 
 
 def test_a_checkpoint_resumes_and_samples_on_another_mesh(project, tmp_path):

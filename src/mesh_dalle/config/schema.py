@@ -107,6 +107,14 @@ class _Common(_Strict):
         return {f"dataset.{name}": value for name, value in keys.pop("dataset").items()} | keys
 
 
+def _usage_weight(keys: dict[str, Any]) -> float:
+    """Straight-through gradients pull harder towards a few codes, and the logit-Laplace loss is larger."""
+    if keys["tokens_per_mb_per_replica"]:
+        return 0.0
+    soft, hard = (0.002, 0.02) if keys["reconstruction_loss"] == "mse" else (0.1, 1.0)
+    return hard if keys["train_gumbel_hard"] else soft
+
+
 class VaeConfig(_Common):
     ARCHITECTURE = ("n_channels", "num_tokens", "convblocks", "stack_factor", "block_type", "reconstruction_loss")
 
@@ -125,7 +133,7 @@ class VaeConfig(_Common):
     eval_gumbel_hard: bool = True
     kl_weight: Weight = 0.0
     kl_anneal_steps: Count = 0
-    usage_weight: Weight = Field(default_factory=lambda keys: 0.0 if keys["tokens_per_mb_per_replica"] else 0.002)
+    usage_weight: Weight = Field(default_factory=_usage_weight)
 
     @field_validator("convblocks")
     @classmethod

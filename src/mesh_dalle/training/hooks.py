@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 
 from mesh_dalle.compat import cause_of, estimator, mtf, tf
-from mesh_dalle.config.schema import Config
-from mesh_dalle.console import duration, say
+from mesh_dalle.config.schema import Config, VaeConfig
+from mesh_dalle.console import duration, say, warn
 from mesh_dalle.errors import Failure
 from mesh_dalle.flops import model_flops
 from mesh_dalle.training import checkpoints, metrics
@@ -28,6 +28,7 @@ class RunState:
     first_step: int
     step: int
     saved_step: int
+    collapsed: bool = False
 
 
 class TrainingLoop(estimator.SessionRunHook):
@@ -94,6 +95,17 @@ class TrainingLoop(estimator.SessionRunHook):
         self._state.logs.figures("train", step, values | {"step_seconds": seconds, "model_flops_per_second": rate})
         self._report(seconds, metrics.describe({name: values[name] for name in _ON_SCREEN if name in values}))
         self._logged_step, self._seconds = step, 0.0
+        if isinstance(config, VaeConfig):
+            self._watch_codes(config, values["codes_used"])
+
+    def _watch_codes(self, config: VaeConfig, used: float) -> None:
+        """The loss of a collapsed codebook still falls, so it is easy to miss."""
+        before, self._state.collapsed = self._state.collapsed, used < min(config.num_tokens / 16, 32)
+        if self._state.collapsed and not before:
+            warn(
+                f"only {used} of {config.num_tokens:,} codes are in use. If that lasts, the pictures will be poor: "
+                "start again with a higher usage_weight, or without train_gumbel_hard."
+            )
 
     def _report(self, seconds: float, *figures: str) -> None:
         config, step = self._state.config, self._state.step
