@@ -1,8 +1,10 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import reference_models
 import shapes
 from PIL import Image
 from shapes import refusal, run
@@ -11,11 +13,18 @@ import mesh_dalle
 from mesh_dalle.cli.sample import read_prompts
 from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.training import model_fns
+from mesh_dalle.training.stored import StoredModel
 
 
 @pytest.fixture(scope="module")
 def model(project):
     return mesh_dalle.load(project.dalle)
+
+
+@pytest.fixture(scope="module")
+def fixed_model():
+    """For claims about random draws: weights that are trained here differ with the processor's rounding."""
+    return mesh_dalle.load(Path(__file__).parents[1] / "fixtures" / "format-1" / "export")
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +56,35 @@ def test_later_calls_reuse_the_loaded_graph(model, monkeypatch):
     assert len(model.generate(["blue circle", "green"], guidance=5, top_k=3, temperature=0.5, seed=9)) == 2
 
 
-def test_guidance_follows_the_prompt_and_none_ignores_it(model):
+def test_guided_pictures_are_those_of_the_numpy_model(project, model):
+    stored = StoredModel.open(str(project.dalle))
+    config, weights = stored.config, dict(stored.checkpoint.weights())
+    prompts = [f"{colour} {shape}" for colour in shapes.COLOURS for shape in ("square", "circle")]
+    blank = np.full([len(prompts), config.text_seq_len], config.text_vocab_size - 1)
+    text = np.array([[*stored.tokenizer.encode(prompt), *blank[0]][: config.text_seq_len] for prompt in prompts])
+    drawn = set()
+    for guidance in (0, 1, 3):
+        tokens = np.zeros([len(prompts), model.grid**2], int)
+        for cell in range(model.grid**2):
+            told, untold = (reference_models.transformer_logits(config, weights, x, tokens)[1] for x in (text, blank))
+            tokens[:, cell] = (untold + guidance * (told - untold))[:, cell].argmax(-1)
+        expected = model.decode(tokens.reshape(-1, model.grid, model.grid))
+        np.testing.assert_array_equal(model.generate(prompts, guidance=guidance, temperature=0), expected)
+        drawn.add(expected.tobytes())
+    assert len(drawn) == 3
+
+
+def test_guidance_follows_the_prompt_and_none_ignores_it(fixed_model):
     def red_share(guidance):
-        return (model.generate("red square", n=32, guidance=guidance)[:, 8, 8].argmax(-1) == 0).mean()
+        return (fixed_model.generate("red square", n=32, guidance=guidance)[:, 8, 8].argmax(-1) == 0).mean()
 
     assert red_share(0) < 0.7 and red_share(3) == 1
 
 
-def test_best_of_keeps_the_candidates_that_the_caption_explains_best(model):
+def test_best_of_keeps_the_candidates_that_the_caption_explains_best(fixed_model):
     prompts = ["red square", "blue circle"]
-    every = model.draw(prompts, Sampling(n=12, best_of=12, guidance=0))
-    best = model.draw(prompts, Sampling(n=2, best_of=12, guidance=0))
+    every = fixed_model.draw(prompts, Sampling(n=12, best_of=12, guidance=0))
+    best = fixed_model.draw(prompts, Sampling(n=2, best_of=12, guidance=0))
     assert (np.diff(every.scores.reshape(2, 12)) <= 0).all()
     np.testing.assert_array_equal(best.images, every.images[[0, 1, 12, 13]])
     colours = every.images[:, 8, 8].argmax(-1)
