@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from mesh_dalle.errors import UserError
+
 _SECONDS_BETWEEN_LOG_LINES = 15
 
 
@@ -15,6 +17,13 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def agrees(question: str) -> bool:
+    if not sys.stdin.isatty():
+        raise UserError(f"{question} There is no terminal to ask at, so add --yes if you mean it.")
+    say(f"{question} [y/N]")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from mesh_dalle import storage
+from mesh_dalle.console import warn
+
 _CELL = 128  # smaller pictures are enlarged by a whole factor, up to this
 _GAP = 8
 _FONT_SIZE = 13
@@ -72,3 +75,13 @@ def png_bytes(image: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     _picture(np.asarray(image)).save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def save_if_possible(sheet: np.ndarray, path: str) -> str | None:
+    """`path`, or None. A shared dataset or run is often read-only, and the figures beside the sheet still stand."""
+    try:
+        storage.write_bytes(path, png_bytes(sheet))
+    except OSError as error:
+        warn(f"Cannot write {path} ({error.strerror}). Pass --sheet to put it elsewhere.")
+        return None
+    return path

@@ -8,10 +8,12 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, Any
 
 from mesh_dalle.errors import UserError
+
+LOCK_FILE = ".lock"
 
 
 def _gfile() -> Any:
@@ -82,6 +84,13 @@ def rename(source: str, target: str) -> None:
         _gfile().rename(source, target, overwrite=True)
     else:
         os.replace(source, target)
+
+
+def locked(folder: str, if_held: str, *, wait: bool = False) -> AbstractContextManager[None]:
+    """One writer at a time in a local folder. A bucket has no lock that ends with its holder."""
+    from mesh_dalle import locks  # here, because it is slow to load and `--help` needs none
+
+    return nullcontext() if is_remote(folder) else locks.locked(join(folder, LOCK_FILE), if_held, wait=wait)
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:

@@ -252,7 +252,7 @@ def test_another_programs_folder_is_never_touched(source, tmp_path):
 
 
 def test_two_builds_cannot_share_a_folder(source, tmp_path, capsys):
-    with FileLock(tmp_path / "unfinished" / "lock"):
+    with FileLock(tmp_path / "unfinished" / ".lock"):
         assert build(source, tmp_path) == 2
     assert "Another build" in capsys.readouterr().err
 

@@ -6,7 +6,7 @@ import json
 from mesh_dalle import storage
 from mesh_dalle.cli import options
 from mesh_dalle.config.loading import parse_overrides
-from mesh_dalle.console import say, warn
+from mesh_dalle.console import say
 from mesh_dalle.errors import UserError
 
 
@@ -26,18 +26,14 @@ def run(args: argparse.Namespace) -> None:
     settings, cluster = parse_overrides(args.set), options.cluster_of(args)
     from mesh_dalle.compat import short_errors
     from mesh_dalle.inference.evaluation import evaluate
-    from mesh_dalle.sheets import png_bytes
+    from mesh_dalle.sheets import save_if_possible
     from mesh_dalle.training.stored import StoredModel
 
     with short_errors():
         model = StoredModel.open(args.run)
         result = evaluate(model, cluster, settings, args.split, args.batches)
-    sheet: str | None = args.sheet or storage.join(model.folder, f"evaluation-{result.split}-{model.step}.png")
-    try:
-        storage.write_bytes(str(sheet), png_bytes(result.sheet))
-    except OSError as error:  # the figures still stand
-        warn(f"Cannot write {sheet} ({error.strerror}). Pass --sheet to put it elsewhere.")
-        sheet = None
+    name = f"evaluation-{result.split}-{model.step}.png"
+    sheet = save_if_possible(result.sheet, args.sheet or storage.join(model.folder, name))
     report = {"split": result.split, "step": model.step, **result.figures}
     lines = (f"{name:<21}{value:{'.4f' if isinstance(value, float) else ''}}" for name, value in report.items())
     print(json.dumps(report | {"sheet": sheet}) if args.json else "\n".join(lines))

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from mesh_dalle import storage
-from mesh_dalle.console import say, warn
+from mesh_dalle.console import say
 
 _SHARES = {"min": 0.0, "median": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 
@@ -24,13 +24,8 @@ def run(args: argparse.Namespace) -> None:
     folder = storage.absolute(args.dataset)
     found = inspect_dataset(folder)
     manifest = found.manifest
-    sheet: str | None = args.sheet or storage.join(folder, SHEET_FILE)
-    try:
-        picture = sheets.contact_sheet(found.pictures, found.captions, columns=8)
-        storage.write_bytes(str(sheet), sheets.png_bytes(picture))
-    except OSError as error:  # a shared dataset is often read-only, and the verdict still stands
-        warn(f"Cannot write {sheet} ({error.strerror}). Pass --sheet to put it elsewhere.")
-        sheet = None
+    picture = sheets.contact_sheet(found.pictures, found.captions, columns=8)
+    sheet = sheets.save_if_possible(picture, args.sheet or storage.join(folder, SHEET_FILE))
     lengths = {name: found.length_at(share) for name, share in _SHARES.items()} if found.caption_lengths else None
     report = {
         "records": {split: manifest.records(split) for split in manifest.shards},

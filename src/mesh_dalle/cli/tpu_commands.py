@@ -1,6 +1,5 @@
 """What each `mesh-dalle tpu` command does. A dry run returns before the cloud libraries are imported."""
 
-import sys
 from argparse import Namespace
 from dataclasses import fields
 
@@ -8,7 +7,7 @@ from mesh_dalle.cloud import package
 from mesh_dalle.cloud.names import Tpu, find_project, find_tpu, find_zone
 from mesh_dalle.cloud.order import Order, Wishes
 from mesh_dalle.cloud.state import Phase
-from mesh_dalle.console import say
+from mesh_dalle.console import agrees, say
 from mesh_dalle.errors import Failure, UserError
 
 _DEFAULT_NAMES = [f"dalle-{number}" for number in range(1, 100)]
@@ -123,12 +122,9 @@ def delete(args: Namespace) -> None:
     if seen.phase is Phase.ABSENT:
         raise tpu.not_found()
     with billing.notice_at_exit(api, tpu):
-        if not args.yes:
-            if not sys.stdin.isatty():
-                raise UserError("There is no terminal to ask on. Add --yes to delete without asking.")
-            say(f"Delete {tpu.name} ({Order.like(seen).accelerator}, {seen.state}) and all on its disk? [y/N]")
-            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                raise Failure("Nothing was deleted.")
+        question = f"Delete {tpu.name} ({Order.like(seen).accelerator}, {seen.state}) and all on its disk?"
+        if not args.yes and not agrees(question):
+            raise Failure("Nothing was deleted.")
         provision.delete(api, tpu)
 
 

@@ -1,11 +1,10 @@
 """What `train-vae` and `train-dalle` have in common."""
 
 import argparse
-import sys
 from typing import TYPE_CHECKING
 
 from mesh_dalle.cli import options
-from mesh_dalle.console import say
+from mesh_dalle.console import agrees, say
 from mesh_dalle.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,12 +24,7 @@ def train(args: argparse.Namespace, model_type: str) -> "StoredModel":
     config = options.config_of(args, model_type)
 
     def confirm(folder: str) -> None:
-        if args.yes:
-            return
-        if not sys.stdin.isatty():
-            raise UserError(f"--new would delete the run in {folder}, and there is no terminal to ask at. Add --yes.")
-        say(f"Delete the run in {folder}, with its checkpoints? [y/N]")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        if not args.yes and not agrees(f"Delete the run in {folder}, with its checkpoints?"):
             raise UserError(f"{folder} is left as it was. Without --new, training carries on from it.")
 
     cluster = options.cluster_of(args)

@@ -3,12 +3,9 @@
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from mesh_dalle.cloud import provision
 from mesh_dalle.cloud.api import Api
@@ -21,6 +18,7 @@ from mesh_dalle.cloud.state import Phase, Sighting, addresses
 from mesh_dalle.cloud.vm import INSTALL_FAILED, Report, Vm
 from mesh_dalle.console import duration, say, warn
 from mesh_dalle.errors import Failure, Interrupted, UserError
+from mesh_dalle.locks import locked
 
 # In seconds.
 POLL = 15
@@ -32,15 +30,10 @@ MOST_STARTS_AN_HOUR = 3  # on one TPU
 LINES_ON_REATTACHING = 20
 
 
-@contextmanager
-def sole_supervisor(tpu: Tpu) -> Iterator[None]:
+def sole_supervisor(tpu: Tpu) -> AbstractContextManager[None]:
     """Two would each take the other's replacement for the remains of a preempted TPU."""
-    try:
-        lock = FileLock(Path(tempfile.gettempdir(), f"{tpu.path.replace('/', '-')}.lock")).acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"Another `run` on this machine is watching {tpu.name}. Stop it first, with Ctrl-C.") from None
-    with lock:
-        yield
+    path = Path(tempfile.gettempdir(), f"{tpu.path.replace('/', '-')}.lock")
+    return locked(str(path), f"Another `run` on this machine is watching {tpu.name}. Stop it first, with Ctrl-C.")
 
 
 class _Log:

@@ -10,19 +10,19 @@ from contextlib import contextmanager
 from itertools import count, takewhile
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from mesh_dalle import storage
 from mesh_dalle.console import say
 from mesh_dalle.datasets import manifest
 from mesh_dalle.errors import UserError
+from mesh_dalle.storage import LOCK_FILE
 
 SKIPPED_FILE = "skipped.jsonl"
 SHEET_FILE = "contact-sheet.png"
 
 _UNFINISHED = "unfinished"
-_RECIPE, _REFUSED, _LOCK = "recipe.json", "refused", "lock"
+_RECIPE, _REFUSED = "recipe.json", "refused"
 _OUR_FILES = re.compile(
     r"((train|eval)-\d+\.tfrecords|tokenizer\.json|skipped\.jsonl|contact-sheet\.png|manifest\.json)(\.partial)?"
 )
@@ -55,7 +55,7 @@ class Workspace:
         if storage.exists(folder) and not storage.is_folder(folder):
             raise UserError(f"{folder} is a file. Give --out a new or empty folder.")
         held = [name for name in storage.names(folder) if not name.startswith(".") and name != "lost+found"]
-        only_begun = held == [_UNFINISHED] and {*storage.names(self.notes)} <= {_LOCK, f"{_RECIPE}.partial"}
+        only_begun = held == [_UNFINISHED] and {*storage.names(self.notes)} <= {LOCK_FILE, f"{_RECIPE}.partial"}
         if held and not only_begun and not self._recipe():
             raise UserError(f"{folder} holds other files, such as {held[0]}. Give --out a new or empty folder.")
 
@@ -99,13 +99,14 @@ class Workspace:
     def claimed(self, recipe: dict[str, Any]) -> Iterator[None]:
         """Holds the folder for one build. Parts of the same recipe stay, and any other build's files go."""
         storage.make_folder(self.notes)
-        with self._locked():
+        taken = f"Another build is writing to {self.folder}. Wait for it, or choose another --out."
+        with storage.locked(self.notes, taken):
             if not is_unfinished(self.folder) or self._recipe() != recipe:
                 if self.has_work():
                     say(f"Replacing the dataset in {self.folder}.")
                 # In this order, a kill at any point leaves a folder that is ours and claims nothing false.
                 for name in storage.names(self.notes):
-                    if name not in (_LOCK, _RECIPE):
+                    if name not in (LOCK_FILE, _RECIPE):
                         storage.remove(self._note(name))
                 storage.write_json(self._note(_RECIPE), {"content": None})
                 storage.remove(storage.join(self.folder, manifest.FILE_NAME))
@@ -114,19 +115,6 @@ class Workspace:
                 storage.write_json(self._note(_RECIPE), recipe)
             storage.remove(self._note(_REFUSED))
             yield
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        if storage.is_remote(self.folder):  # object stores have no locks
-            yield
-            return
-        try:
-            with FileLock(self._note(_LOCK), timeout=0):
-                yield
-        except Timeout as error:
-            raise UserError(
-                f"Another build is writing to {self.folder}. Wait for it, or choose another --out."
-            ) from error
 
     def parts(self) -> Iterator[Part]:
         """The parts that are done, up to the first whose shard has been lost since."""

@@ -6,9 +6,9 @@ from mesh_dalle import storage
 from mesh_dalle.config.schema import Config
 from mesh_dalle.console import warn
 from mesh_dalle.errors import UserError
+from mesh_dalle.storage import LOCK_FILE
 from mesh_dalle.training import checkpoints, stored
 from mesh_dalle.training.inputs import COUNTS_FILE, Inputs
-from mesh_dalle.training.locks import LOCK_FILE
 from mesh_dalle.training.stored import Info, StoredModel
 
 _DECIDE_THE_EXAMPLES = ("seed", "train_batch_size")

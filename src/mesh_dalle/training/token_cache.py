@@ -19,7 +19,6 @@ from mesh_dalle.errors import Failure, UserError
 from mesh_dalle.training import estimators
 from mesh_dalle.training.cluster import Cluster
 from mesh_dalle.training.inputs import Inputs, check_visible
-from mesh_dalle.training.locks import locked
 from mesh_dalle.training.mesh import job_for_stored
 
 _PIXELS_PER_BATCH = 2**17  # on a device. Each TPU core is sent the whole batch, so that is capped as well.
@@ -121,7 +120,8 @@ class _Cache:
                 storage.make_folder(self.folder)
             except OSError as error:
                 raise UserError(f"Cannot keep tokens in {self.folder} ({error.strerror}). Set token_cache.") from error
-            with locked(self.folder, wait=True):
+            waiting = f"Waiting for another process that is writing {self.folder}."
+            with storage.locked(self.folder, waiting, wait=True):
                 found = manifest.read_manifest(self.folder) or self._build(cluster)
         made_with = found.vae_fingerprint, found.tokenizer and found.tokenizer.fingerprint
         files = from_manifest(self.folder, found, self.split.name)

@@ -16,7 +16,6 @@ from mesh_dalle.training.checkpoints import Checkpoint
 from mesh_dalle.training.cluster import Cluster
 from mesh_dalle.training.hooks import RunState, SessionRestarted, TrainingLoop
 from mesh_dalle.training.inputs import check_visible, find_inputs
-from mesh_dalle.training.locks import locked
 from mesh_dalle.training.logs import Logs
 from mesh_dalle.training.mesh import Job, feeds_slices
 from mesh_dalle.training.signals import StopRequest, stop_requests
@@ -83,7 +82,8 @@ def train(config: Config, cluster: Cluster, confirm_new: Callable[[str], None] |
         storage.make_folder(folder)
     else:
         inputs = None
-    with locked(folder), stop_requests() as stop:
+    taken = f"Another trainer is running in {folder}. Stop it, or choose another model_path."
+    with storage.locked(folder, taken), stop_requests() as stop:
         resumed = None if confirm_new else runs.resumable(folder)
         inputs = inputs if inputs and not resumed else find_inputs(config, cluster, resumed)
         job = Job(inputs.config, choose_mesh(inputs.config, cluster.size), cluster)
