@@ -87,8 +87,12 @@ def test_best_of_keeps_the_candidates_that_the_caption_explains_best(fixed_model
     best = fixed_model.draw(prompts, Sampling(n=2, best_of=12, guidance=0))
     assert (np.diff(every.scores.reshape(2, 12)) <= 0).all()
     np.testing.assert_array_equal(best.images, every.images[[0, 1, 12, 13]])
-    colours = every.images[:, 8, 8].argmax(-1)
-    assert (colours[0], colours[12]) == (0, 2) and colours[11] != 0 and colours[23] != 2
+    colours, areas = every.images[:, 8, 8].argmax(-1), (every.images.min(-1) < 100).sum((1, 2))
+    seen = [
+        f"{list(shapes.COLOURS)[colour]} {'square' if area > 130 else 'circle'}"  # a square has 144 pixels
+        for colour, area in zip(colours, areas, strict=True)
+    ]
+    assert [seen[0], seen[12]] == prompts and seen[11] != prompts[0] and seen[23] != prompts[1]
 
 
 def test_a_primed_picture_keeps_the_top_of_the_image(project, model, images, tmp_path):
