@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
-SIZE, GRID, CODES = 32, 8, 512
+SIZE, CODES = 32, 512
 NAMES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
 CAPTIONS = [f"a photo of a {name}" for name in NAMES]
 
