@@ -1,11 +1,10 @@
 """The input pipeline's own rate, and how long a trainer waits for it: python -m benchmarks.inputs NAME PATH"""
 
 import time
-from typing import Any
 
 from benchmarks import ours
 from benchmarks.timing import Figures, serve
-from mesh_dalle.compat import estimator, tf
+from mesh_dalle.compat import tf
 from mesh_dalle.config.loading import load_config, replace
 from mesh_dalle.datasets import input_fns
 from mesh_dalle.datasets.splits import find_splits
@@ -16,24 +15,13 @@ from mesh_dalle.training.inputs import find_inputs
 _BATCHES = 60
 
 
-class _Waits(estimator.SessionRunHook):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-
-    def before_run(self, run_context: Any) -> estimator.SessionRunArgs:
-        return estimator.SessionRunArgs([], options=tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE))
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        nodes = (node for device in run_values.run_metadata.step_stats.dev_stats for node in device.node_stats)
-        self.seconds.append(max(node.all_end_rel_micros for node in nodes if node.node_name == "IteratorGetNext") / 1e6)
-
-
 def waiting(run: str) -> Figures:
     """The share of a run's steps, after the first, that passes inside the operation that fetches a batch."""
-    found, waits = find_inputs(stored.read_config(run), Cluster(), None), _Waits()
+    found, trace = find_inputs(stored.read_config(run), Cluster(), None), ours.StepTrace()
     split = (token_cache.cached_tokens(found, Cluster()) if found.vae else found.splits).train
-    steps = ours.run_steps(found.config, lambda: input_fns.training_batches(found.config, split, 0), _BATCHES, waits)
-    return {"share": sum(waits.seconds[1:]) / sum(steps)}
+    steps = ours.run_steps(found.config, lambda: input_fns.training_batches(found.config, split, 0), _BATCHES, trace)
+    waits = [max(op.all_end_rel_micros for op in step if op.node_name == "IteratorGetNext") for step in trace.steps]
+    return {"share": sum(waits[1:]) / 1e6 / sum(steps)}
 
 
 def rate(dataset: str) -> Figures:

@@ -34,6 +34,20 @@ class StepTimer(estimator.SessionRunHook):
         self.times.append(time.perf_counter() - self._started)
 
 
+class StepTrace(estimator.SessionRunHook):
+    """Keeps TensorFlow's record of every operation, for each step."""
+
+    def __init__(self) -> None:
+        self.steps: list[list[Any]] = []
+
+    def before_run(self, run_context: Any) -> estimator.SessionRunArgs:
+        return estimator.SessionRunArgs([], options=tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE))
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        devices = run_values.run_metadata.step_stats.dev_stats
+        self.steps.append([node for device in devices for node in device.node_stats])
+
+
 def job_of(config: Config) -> Job:
     return Job(config, choose_mesh(config, None), Cluster())
 

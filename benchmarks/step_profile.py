@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 from benchmarks import commands, ours, workloads
-from mesh_dalle.compat import estimator, tf
 
 KINDS = {  # by TensorFlow's name for the operation; the first match counts
     "Attention's products": "BatchMatMul",
@@ -15,18 +14,6 @@ KINDS = {  # by TensorFlow's name for the operation; the first match counts
     "Copies: slices, pads, transposes": "Slice|Pad|Transpose|Concat|Split|Gather|Segment",
     "Other element-wise work and sums": "",
 }
-
-
-class _Trace(estimator.SessionRunHook):
-    def __init__(self) -> None:
-        self.steps: list[Counter] = []
-
-    def before_run(self, run_context: Any) -> estimator.SessionRunArgs:
-        return estimator.SessionRunArgs([], options=tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE))
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        nodes = [node for device in run_values.run_metadata.step_stats.dev_stats for node in device.node_stats]
-        self.steps.append(_seconds_by_kind(nodes))
 
 
 def _kind(node: Any) -> str:
@@ -40,17 +27,18 @@ def _seconds_by_kind(nodes: list[Any]) -> Counter:
     events += [(node.all_start_micros + node.all_end_rel_micros, -1, _kind(node)) for node in nodes]
     seconds, running, last = Counter(), Counter(), 0
     for micros, change, kind in sorted(events):
-        for other, count in (+running).items():
-            seconds[other] += (micros - last) / 1e6 * count / (+running).total()
+        active = +running
+        for other, count in active.items():
+            seconds[other] += (micros - last) / 1e6 * count / active.total()
         running[kind] += change
         last = micros
     return seconds
 
 
 def fastest_step(shape: dict[str, int]) -> Counter:
-    trace = _Trace()
+    trace = ours.StepTrace()
     ours.run_steps(ours.transformer_config(shape, bf_16=False), ours.random_tokens(shape), 5, trace)
-    return min(trace.steps, key=Counter.total)
+    return min(map(_seconds_by_kind, trace.steps), key=Counter.total)
 
 
 if __name__ == "__main__":
