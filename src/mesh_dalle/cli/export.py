@@ -25,4 +25,4 @@ def run(args: argparse.Namespace) -> None:
         model.export(out)
     say(f"Wrote {out}: the weights of step {model.step:,} and all that they need. It can be moved anywhere.")
     if model.config.model_type == "dalle":
-        options.suggest("Next", "mesh-dalle", "sample", out, "--prompt", "one of your captions", "--out", "samples")
+        options.suggest_sampling(out)

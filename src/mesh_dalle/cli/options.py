@@ -62,3 +62,7 @@ def device_flags(args: argparse.Namespace) -> list[str]:
 
 def suggest(label: str, *command: str) -> None:
     say(f"{label}: {shlex.join(command)}")
+
+
+def suggest_sampling(folder: str) -> None:
+    suggest("Next", "mesh-dalle", "sample", folder, "--prompt", "one of your captions", "--out", "samples")

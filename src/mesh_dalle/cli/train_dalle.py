@@ -9,6 +9,4 @@ add_arguments = training.add_arguments
 
 def run(args: argparse.Namespace) -> None:
     model = training.train(args, "dalle")
-    options.suggest(
-        "Next", "mesh-dalle", "sample", model.folder, "--prompt", "one of your captions", "--out", "samples"
-    )
+    options.suggest_sampling(model.folder)
