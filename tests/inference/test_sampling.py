@@ -92,7 +92,7 @@ def test_best_of_keeps_the_candidates_that_the_caption_explains_best(fixed_model
         f"{list(shapes.COLOURS)[colour]} {'square' if area > 130 else 'circle'}"  # a square has 144 pixels
         for colour, area in zip(colours, areas, strict=True)
     ]
-    assert [seen[0], seen[12]] == prompts and seen[11] != prompts[0] and seen[23] != prompts[1]
+    assert [seen[0], seen[12]] == prompts and colours[11] != 0 and seen[23] != prompts[1]
 
 
 def test_a_primed_picture_keeps_the_top_of_the_image(project, model, images, tmp_path):
