@@ -71,12 +71,14 @@ def test_straight_through_training_keeps_its_codes_by_default_and_a_collapse_is_
         settings += ("dataset.image_size=16", "train_gumbel_hard=true", "train_steps=200", "iterations=20")
         settings += ("eval_steps=0", "predict_steps=0")
         said = run("train-vae", "--model", "vae_demo", *(word for text in settings for word in ("--set", text))).err
-        return said.count("codes are in use"), shapes.logged(tmp_path / name, "codes_used")[-1]
+        return re.findall("codes are in use.*", said), shapes.logged(tmp_path / name, "codes_used")[-1]
 
     warnings, used = train("default")
-    assert warnings == 0 and used > 256
-    warnings, used = train("collapsed", "usage_weight=0")
-    assert warnings == 1 and used < 32
+    assert not warnings and used > 256
+    (warning,), used = train("collapsed", "usage_weight=0")
+    assert used < 32 and "a higher usage_weight, or" in warning
+    (warning,), used = train("microbatches", "tokens_per_mb_per_replica=256")
+    assert used < 32 and "a higher usage_weight and no tokens_per_mb_per_replica" in warning
 
 
 def test_a_checkpoint_resumes_and_samples_on_another_mesh(project, tmp_path):

@@ -102,9 +102,10 @@ class TrainingLoop(estimator.SessionRunHook):
         """The loss of a collapsed codebook still falls, so it is easy to miss."""
         before, self._state.collapsed = self._state.collapsed, used < min(config.num_tokens / 16, 32)
         if self._state.collapsed and not before:
+            whole_batch = " and no tokens_per_mb_per_replica" if config.tokens_per_mb_per_replica else ""
             warn(
                 f"only {used} of {config.num_tokens:,} codes are in use. If that lasts, the pictures will be poor: "
-                "start again with a higher usage_weight, or without train_gumbel_hard."
+                f"start again with a higher usage_weight{whole_batch}, or without train_gumbel_hard."
             )
 
     def _report(self, seconds: float, *figures: str) -> None:
