@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from benchmarks import commands, plans
+from benchmarks import commands
 from benchmarks.build_dataset import photo
 from benchmarks.peer_environment import ROOT, call, peer_python
 from benchmarks.timing import best_seconds
@@ -127,16 +127,8 @@ def tests() -> Iterator[Row]:
     yield Row("`make test`", "", "", (time.perf_counter() - started) / 60, 12, False, "{:.1f} min")
 
 
-def tpu() -> Iterator[Row]:
-    coco, large = plans.plan("dalle_coco"), plans.plan("dalle_12b")
-    yield Row("`dalle_coco`, bytes moved", "", "", coco["bytes_moved"] / 1e9, 30, False, "{:.1f} GB")
-    yield Row(
-        "`dalle_12b`, compiled over useful FLOPs", "", "", large["compiled_flops"] / large["model_flops"], 1.4, False
-    )
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (models, commands_and_input, tests, tpu)}
+    parts = {part.__name__: part for part in (models, commands_and_input, tests)}
     commands.print_header("Work", "mesh-dalle", "Beside", "Result", "Target", "Met")
     for name in sys.argv[1:] or parts:
         for row in parts[name]():

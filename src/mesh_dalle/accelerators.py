@@ -1,37 +1,31 @@
-"""Cloud TPU types: how many devices a name such as v3-32 stands for, and what each can do."""
+"""Cloud TPU types: how many devices a name such as v3-32 stands for."""
 
-import math
 import re
 from dataclasses import dataclass
 
 from mesh_dalle.errors import UserError
 
-GIB = 2**30
-
 
 @dataclass(frozen=True)
 class Generation:
-    """Figures are for one device as TensorFlow sees it: a core on v2 and v3, a chip from v4 on."""
+    """A device is what TensorFlow sees: a core on v2 and v3, a chip from v4 on."""
 
     name: str
     suffix_per_device: int
     devices_per_chip: int
-    memory_bytes: int
-    flops_per_second: float  # bfloat16
-    bytes_per_second: float
     smallest_suffix: int
     largest_suffix: int
 
 
-_V5E = Generation("v5e", 1, 1, 16 * GIB, 197e12, 819e9, 1, 256)
+_V5E = Generation("v5e", 1, 1, 1, 256)
 _GENERATIONS = {
-    "v2": Generation("v2", 1, 2, 8 * GIB, 23e12, 350e9, 8, 512),
-    "v3": Generation("v3", 1, 2, 16 * GIB, 61.5e12, 450e9, 8, 2048),
-    "v4": Generation("v4", 2, 1, 32 * GIB, 275e12, 1200e9, 8, 8192),
+    "v2": Generation("v2", 1, 2, 8, 512),
+    "v3": Generation("v3", 1, 2, 8, 2048),
+    "v4": Generation("v4", 2, 1, 8, 8192),
     "v5e": _V5E,
     "v5litepod": _V5E,
-    "v5p": Generation("v5p", 2, 1, 95 * GIB, 459e12, 2765e9, 8, 12288),
-    "v6e": Generation("v6e", 1, 1, 32 * GIB, 918e12, 1640e9, 1, 256),
+    "v5p": Generation("v5p", 2, 1, 8, 12288),
+    "v6e": Generation("v6e", 1, 1, 1, 256),
 }
 
 
@@ -46,17 +40,6 @@ class Accelerator:
         if self.generation.name in ("v5e", "v6e") and self.devices <= 8:
             return 1
         return self.devices // (4 * self.generation.devices_per_chip)
-
-    @property
-    def topology(self) -> str:
-        """As libtpu names it: the most compact arrangement of the chips, in at least one board of four."""
-        chips = max(4, self.devices // self.generation.devices_per_chip)
-        in_three_axes = self.generation.name in ("v4", "v5p")
-        sides = [4, 4, 4] if in_three_axes and chips >= 64 else [2, 2, 1] if in_three_axes else [2, 2]
-        for factor in range(chips, 1, -1):  # primes, largest first
-            while all(factor % d for d in range(2, math.isqrt(factor) + 1)) and chips // math.prod(sides) % factor == 0:
-                sides[min(reversed(range(len(sides))), key=sides.__getitem__)] *= factor
-        return f"{self.generation.name}:{'x'.join(map(str, sides))}"
 
 
 def parse_accelerator(name: str) -> Accelerator:

@@ -146,6 +146,8 @@ def test_pjrt_gets_its_variables(tpu, vm):
         ("--runtime tpu-ubuntu2204-base", "cannot train"),
         ("--accelerator v3-32 --runtime tpu-vm-tf-2.15.1-se", "tpu-vm-tf-2.15.1-pod-se"),
         ("--accelerator=", "give its type"),
+        ("--accelerator a100", "Unknown accelerator"),
+        ("--accelerator v3-24", "There is no v3-24"),
     ],
 )
 def test_mistakes_are_found_before_anything_is_rented(tpu, service, flags, message):

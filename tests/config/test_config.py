@@ -6,8 +6,9 @@ import pytest
 
 from mesh_dalle import bundle
 from mesh_dalle.cli.main import COMMANDS
-from mesh_dalle.config.loading import load_config
+from mesh_dalle.config.loading import fit_to_vae, load_config, replace, vae_config_of
 from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.config.schema import DalleConfig
 from mesh_dalle.errors import UserError
 
 
@@ -88,6 +89,16 @@ def test_a_mesh_is_chosen_for_the_devices_and_waste_is_counted():
     assert "16 of 32 devices are wasted" in choose_mesh(wasteful, 32).warnings[0]
 
 
+@pytest.mark.parametrize("file", sorted(bundle.CONFIGS.glob("*.json")), ids=lambda file: file.stem)
+def test_every_shipped_config_fits_its_vae_and_its_mesh(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config(file.stem)
+    vae = vae_config_of(config) if isinstance(config, DalleConfig) else config
+    vae = replace(vae, {"dataset.image_size": vae.dataset.image_size or 64})  # otherwise it is the dataset's
+    config = fit_to_vae(config, vae) if isinstance(config, DalleConfig) else vae
+    assert config.image_grid > 0 and config.description and not choose_mesh(config, None).warnings
+
+
 def test_help_and_config_errors_do_without_tensorflow():
     script = f"""
 import contextlib, sys
@@ -97,7 +108,6 @@ for command in {list(COMMANDS)}:
         main([command, "--help"])
 assert main(["train-dalle", "--model", "dalle_demo", "--set", "n_layer=2"]) == 2
 assert main(["train-vae", "--model", "dalle_demo"]) == 2
-assert main(["plan", "--model", "dalle_coco", "--accelerator", "v3-8"]) == 2
 assert "tensorflow" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

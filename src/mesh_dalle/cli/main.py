@@ -19,7 +19,6 @@ COMMANDS = {
     "sample": "draw pictures of prompts",
     "evaluate": "measure a run and draw a sheet of its pictures",
     "export": "write a small self-contained folder that samples anywhere",
-    "plan": "compile a config for a TPU, without one, and report its memory and cost",
     "tpu": "create, watch and delete Cloud TPUs, and see a run through preemptions",
 }
 

@@ -1,1 +1,1 @@
-"""What a training step costs on a TPU, from the TPU compiler, without a TPU."""
+"""A training step as a TPU program, made without a TPU."""

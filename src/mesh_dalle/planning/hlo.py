@@ -103,20 +103,12 @@ class OfflineStep:
         self.slices: list[_Slice] = list(lowering.variables.values())
         self._inputs = [self.impl.pnum_tensor, step, *features.values()]
 
-    def _program(self, inputs: list[tf.Tensor]) -> bytes:
-        arguments = [*inputs, *(part.before for part in self.slices)]
+    def program(self) -> bytes:
+        arguments = [*self._inputs, *(part.before for part in self.slices)]
         results = [*self.outputs.values(), *(part.after for part in self.slices)]
         module = _to_hlo(self._graph, arguments, results)
         _restore_sums(module)
         for index in range(len(self.slices)):  # a variable is updated where it lies, so it must not count twice
-            place = {"output_shape_index": [len(self.outputs) + index], "parameter_number": len(inputs) + index}
+            place = {"output_shape_index": [len(self.outputs) + index], "parameter_number": len(self._inputs) + index}
             module.input_output_alias.entries.add(kind="MAY_ALIAS", **place)
         return module.SerializeToString()
-
-    def program(self) -> bytes:
-        return self._program(self._inputs)
-
-    def program_after_microbatches(self) -> bytes:
-        """What runs once a step however many microbatches there are: the sums across the mesh, and the optimizer."""
-        (loop,) = (op for op in self._graph.get_operations() if op.type in ("While", "StatelessWhile"))
-        return self._program(self._inputs + [x for x in loop.outputs if x.consumers()])
