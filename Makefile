@@ -1,38 +1,75 @@
-# `make demo`, `make test` and `make bench` each set up all that they need, in .venv.
-PYTHON_VERSION ?= 3.11
+# Each target sets up all that it needs, in .venv. Python 3.12 and later get current TensorFlow and JAX.
+PYTHON_VERSION ?= 3.12
+VENV ?= .venv
 UV := $(shell command -v uv || echo .tools/bin/uv)
-BIN := .venv/bin
+BIN := $(VENV)/bin
+# uv finds or fetches a Python, but sees only the one that pyenv has made current.
+python = $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python) $(1))
+INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints.txt --editable
+# The tests start hundreds of processes, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench install constraints
+.PHONY: demo test lint pytest test-tf2.15 test-extras test-installs test-libtpu bench install constraints
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/mesh-dalle demo
 
-test: .venv/installed-dev
+test: lint pytest
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
 
-bench: .venv/installed-dev
+pytest: $(VENV)/installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
+
+test-tf2.15:
+	$(MAKE) pytest PYTHON_VERSION=3.11 VENV=.tools/tf2.15 PYTEST_FLAGS=$(if $(ALL),,--brief)
+
+# Beam, img2dataset, the trackers, PyTorch, pretrained models from the Hugging Face Hub, and the libraries of their makers.
+test-extras:
+	$(MAKE) .tools/extras/installed-extras .tools/img2dataset/installed PYTHON_VERSION=3.11 VENV=.tools/extras
+	.tools/extras/bin/pytest tests/extras
+
+test-installs: | $(UV)
+	tests/check_installs.sh $(UV) $(call python,3.10) $(call python,3.13)
+
+# Outside CI. First: .venv/bin/pip install 'jax[tpu]'
+test-libtpu: $(VENV)/installed-dev
+	$(BIN)/pytest tests/planning/with_libtpu.py
+
+bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.speed
 
-install: .venv/installed
+install: $(VENV)/installed
 
 constraints: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.10 --all-extras --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(UV) pip compile --quiet --universal --python-version 3.10 --extra tpu --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
 
 .tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv || curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/bin sh
 
 $(BIN)/python: | $(UV)
-	$(UV) venv --quiet --python $(PYTHON_VERSION) .venv
+	$(UV) venv --quiet --seed --python $(call python,$(PYTHON_VERSION)) $(VENV)
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
-	$(UV) pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt --editable .
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
+	$(INSTALL) .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python $(UV)
-	$(UV) pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt --editable '.[tpu,dev]'
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python $(UV)
+	$(INSTALL) '.[tpu,dev]'
+	touch $@
+
+$(VENV)/installed-extras: $(VENV)/installed-dev tests/extras/requirements.txt
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(INSTALL) '.[quality,wandb,mlflow]' --requirement tests/extras/requirements.txt
+	$(UV) pip install --quiet --python $(VENV) --no-deps timm==1.0.32  # its torchvision would replace that torch
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --editable '.[beam]' apache-beam==2.78.0  # it needs older pins
+	touch $@
+
+.tools/img2dataset/installed: | $(UV)
+	$(UV) venv --quiet --clear --python $(call python,3.11) .tools/img2dataset
+	$(UV) pip install --quiet --compile-bytecode --python .tools/img2dataset img2dataset==1.47.0
 	touch $@

@@ -1,17 +1,90 @@
+import gc
 import os
 import signal
+import sys
 
+import fake_bucket
 import pytest
 from hypothesis import settings
 
 # Nothing in a test may ask a cloud metadata server or a model hub for anything.
 os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1")
+# JAX fixes the number of its CPU devices once, and the tests share a process.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+# These programs run for a few steps, so polishing their machine code takes longer than it saves.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ.update(fake_bucket.QUICK_CLIENT)
 
-# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+HAS_XLA = sys.version_info >= (3, 12)
+collect_ignore = ["extras"] if HAS_XLA else ["extras", "engines/xla"]  # `make test-extras` names the first
+
+# A shell starts background jobs with Ctrl-C ignored, and nohup with hangups ignored. Some tests send both.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+# Each of pytest's workers keeps to its share of the cores, or the libraries' threads spin while they wait for one.
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+if 1 < (WORKERS := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))) <= len(CORES):
+    os.sched_setaffinity(0, CORES[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) :: WORKERS])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+# For --brief. The first have their cases pared down. The second test what is built on top of those, or is plain Python.
+ONE_CASE = ("training/", "steps/", "buckets/", "engines/", "inference/", "config/test_sizes", "models/test_transformer")
+LEFT_OUT = (
+    *("planning/", "test_docs", "cloud/test_slices", "cloud/test_preempted", "inference/test_prompt_warnings"),
+    *("training/test_console", "training/test_growth", "training/test_keep_best", "training/test_safeguards"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--brief", action="store_true", help="for a second stack: fewer cases of the tests that train")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("brief"):
+        kept = {}
+        for item in items:
+            if not (name := item.nodeid.removeprefix("tests/")).startswith(LEFT_OUT):
+                kept[name.partition("[")[0] if name.startswith(ONE_CASE) else name] = item  # the last case stays
+        items[:] = kept.values()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A graph is many small objects, and each collection while it is built would walk all that earlier tests left."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def visible_gpus(monkeypatch):
+    """A command hides from its process the GPUs that it is not given. This puts them back."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def every_core():
+    """For the processes that a test starts, where the timing of threads is what it is about."""
+    if not CORES:
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, CORES)
+    yield
+    os.sched_setaffinity(0, own)
+
+
+@pytest.fixture(scope="session", params=["estimator", "xla"] if HAS_XLA else ["estimator"])
+def engine(request):
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +93,20 @@ def project(tmp_path_factory):
     import shapes
 
     return shapes.train_project(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def bucket_server(tmp_path_factory):
+    with fake_bucket.running(tmp_path_factory.mktemp("bucket")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(bucket_server, monkeypatch):
+    """An empty gs://bucket on loopback. No test may use gs:// without it."""
+    bucket, environment = bucket_server
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    bucket.hold_only({})
+    bucket.watch()
+    return bucket

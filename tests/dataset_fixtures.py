@@ -1,14 +1,20 @@
 """Small sources to build from, and a way to read a dataset back."""
 
+import io
 import json
+import shlex
+import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 from PIL import Image
+from pyarrow import parquet
 
 from mesh_dalle import sheets, storage
 from mesh_dalle.cli.main import main
-from mesh_dalle.datasets import images, records
+from mesh_dalle.datasets import records
+from mesh_dalle.datasets.build import images
 from mesh_dalle.datasets.manifest import read_manifest
 from mesh_dalle.datasets.tokenizer import Tokenizer
 
@@ -39,6 +45,39 @@ def write_source(folder, count):
     write_images(folder, *(f"{number}.png" for number in range(count)))
     rows = [{"image_path": f"{number}.png", "caption": f"picture number {number}"} for number in range(count)]
     return write_json_lines(folder / "list.jsonl", rows)
+
+
+def tar_bytes(members, compression=""):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as tar:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            tar.addfile(header, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def write_tar(path, numbers, compression=""):
+    samples = ({f"{n}.png": numbered_png(n), f"{n}.txt": b"picture number %d" % n} for n in numbers)
+    return write(path, tar_bytes({name: x for sample in samples for name, x in sample.items()}, compression))
+
+
+def write_parquet(path, rows, metadata=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(pyarrow.Table.from_pylist(rows).replace_schema_metadata(metadata), path, **options)
+    return path
+
+
+def embedded_rows(numbers):
+    return [{"image": {"bytes": numbered_png(n), "path": None}, "text": f"picture number {n}"} for n in numbers]
+
+
+def numbered(numbers):
+    return {number: [f"picture number {number}"] for number in numbers}
+
+
+def sides(out):
+    return [sorted(map(number_of, examples(out, split))) for split in ("train", "eval")]
 
 
 def arguments(source, out, *options):
@@ -93,3 +132,8 @@ def files(out):
 def saved(path, image, **options):
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
     return str(path)
+
+
+def follow(message, program="img2dataset"):
+    """The arguments of the command that a message gives."""
+    return shlex.split(next(line for line in message.splitlines() if line.strip().startswith(program)))[1:]

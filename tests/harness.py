@@ -2,15 +2,27 @@
 
 import numpy as np
 
-from mesh_dalle.compat import mtf, tf
+from mesh_dalle.compat import cpu_session, mtf, tf
 from mesh_dalle.config.loading import parse_config
 from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.config.sampling import NOT_GIVEN
 from mesh_dalle.config.schema import VaeConfig
-from mesh_dalle.training import step as steps
-from mesh_dalle.training.cluster import Cluster
-from mesh_dalle.training.mesh import Job, place
+from mesh_dalle.engines.choice import open_engine
+from mesh_dalle.engines.estimator.cluster import Cluster
+from mesh_dalle.engines.estimator.mesh import place
+from mesh_dalle.engines.interface import Job
+from mesh_dalle.steps import graphs as steps
+from mesh_dalle.steps.placement import import_batch, lower
 
-NOISY = {"embed_dropout": 0.1, "attention_dropout": 0.1, "residual_dropout": 0.1, "caption_dropout": 0.3}
+_DROPOUT = {"embed_dropout": 0.1, "attention_dropout": 0.1, "residual_dropout": 0.1, "caption_dropout": 0.3}
+NOISY = _DROPOUT | {"token_noise": 0.5}
+SHARP = {"perceptual_weight": 0.01, "discriminator_weight": 0.1, "discriminator_start": 2, "discriminator_channels": 4}
+_ENCODER = {"width": 12, "layers": 1, "heads": 3, "head_size": 2, "hidden": 8, "gated": True, "vocabulary": 400}
+WITH_ENCODER = {
+    "text_encoder": "unused",
+    "caption_noise": 0.5,
+    "text_encoder_shape": _ENCODER | {"buckets": 8, "farthest": 128},
+}
 _COMMON = {"model_path": "unused", "train_steps": 10, "train_batch_size": 4}
 
 
@@ -27,7 +39,7 @@ def dalle_config(**keys):
 
 
 def job_of(config):
-    return Job(config, choose_mesh(config, None), Cluster())
+    return Job(config, choose_mesh(config, None))
 
 
 def random_batch(config, seed=0):
@@ -41,6 +53,21 @@ def random_batch(config, seed=0):
     return {"text": text, "tokens": rng.integers(0, config.image_vocab_size, [size, config.image_grid**2], np.int32)}
 
 
+def sampling_inputs(config, **controls):
+    size, batch = config.train_batch_size, random_batch(config)
+    given = np.where(np.arange(config.image_grid**2) < 6, batch["tokens"], NOT_GIVEN).astype(np.int32)
+    controls = {"guidance": 2.5, "plausibility": 0.0, "temperature": 1.0, "top_k": 0, "top_p": 1.0} | controls
+    arrays = {name: np.full(size, x, np.int32 if name == "top_k" else np.float32) for name, x in controls.items()}
+    blank = np.full_like(batch["text"], config.text_vocab_size - 1)
+    return {
+        "text": batch["text"],
+        "contrast": blank,
+        "given": given,
+        "noise": np.arange(size, dtype=np.int32),
+        **arrays,
+    }
+
+
 class Program:
     """`build(placement, placeholders)` returns a `Lowered`; calling this runs it."""
 
@@ -48,10 +75,10 @@ class Program:
         job = job_of(config)
         with tf.Graph().as_default() as self.graph:
             self._inputs = {name: tf.placeholder(np.asarray(x).dtype, np.shape(x)) for name, x in examples.items()}
-            lowering, self._outputs, self._updates = build(place(job), dict(self._inputs))
+            lowering, self._outputs, self._updates = build(place(job, Cluster()), dict(self._inputs))
             self._variables = {variable.op.name: variable for variable in tf.global_variables()}
             self._scatter, self._gather = lowering.copy_masters_to_slices(), lowering.copy_slices_to_masters()
-            self._session = tf.Session(config=job.cluster.session_config(job.plan.devices))
+            self._session = tf.Session(config=Cluster().session_config(job.plan.devices))
             self._session.run(tf.global_variables_initializer())
         self._session.run(self._scatter)
 
@@ -74,14 +101,32 @@ class Program:
         return {name: x.astype(np.float64) for name, x in self.variables().items()}
 
 
+def _builder(config, function):
+    def build(placement, features):
+        batch = import_batch(placement, features, config.train_batch_size)
+        return lower(placement, function(placement.mesh, batch), [])
+
+    return build
+
+
 def mesh_program(config, examples, function):
     """`function(mesh, batch)` returns named mesh tensors."""
+    return Program(config, examples, _builder(config, function))
 
-    def build(placement, features):
-        batch = steps.import_batch(placement, features, config.train_batch_size)
-        return steps.lower(placement, function(placement.mesh, batch), [])
 
-    return Program(config, examples, build)
+def run_on(engine, config, inputs, function, weights):
+    """A mesh program's results for these weights, on either engine."""
+    if engine == "estimator":
+        program = mesh_program(config, inputs, function)
+        program.load({name: weights[name] for name in program.variables()})
+        return program(inputs)
+    from mesh_dalle.engines.xla import program, variables
+
+    plan = job_of(config).plan
+    mesh = open_engine("xla").mesh(plan)
+    compiled, state = program.Program(mesh, plan, _builder(config, function), inputs), variables.DeviceVariables(mesh)
+    state.put(compiled.variables, (np.float32(weights[each.name]) for each in compiled.variables))
+    return {name: np.asarray(x) for name, x in compiled(inputs, state.arrays)[0].items()}
 
 
 def with_gradients(mesh, loss):
@@ -112,5 +157,5 @@ def assert_same_variables(actual, expected, tolerance=0.0):
 
 
 def evaluate_tf(build):
-    with tf.Graph().as_default(), tf.Session() as session:
+    with tf.Graph().as_default(), cpu_session() as session:
         return session.run(build())

@@ -124,10 +124,21 @@ class Vae:
         for group, (layers, _, stride) in enumerate(self.config.convblocks):
             x = self.conv(f"encoder/group_{group}/down", relu(x) if group else x, stride)
             x = self.blocks(f"encoder/group_{group}", x, layers)
-        return self.conv("encoder/logits", 4 * rms_norm(x, self.w["encoder/norm"]))
+        return self.conv(
+            "encoder/logits", (4 if self.config.quantizer == "gumbel" else 1) * rms_norm(x, self.w["encoder/norm"])
+        )
+
+    def unrounded_digits(self, image, levels):
+        return np.tanh(self.logits(image)) * (np.divide(levels, 2) - 0.01) + np.subtract(levels, 1) / 2
+
+    def from_digits(self, digits, levels):
+        return (self.decoder(self.conv("decoder/from_digits", 4 * (digits + 0.5) / levels - 2)) + 1) / 2
 
     def outputs(self, codes):
-        x, bottleneck = codes @ self.w["decoder/codebook"], self.config.block_type == "bottleneck"
+        return self.decoder(codes @ self.w["decoder/codebook"])
+
+    def decoder(self, x):
+        bottleneck = self.config.block_type == "bottleneck"
         x = x if bottleneck else self.block("decoder/entry", x)
         for group, (layers, _, stride) in reversed(list(enumerate(self.config.convblocks))):
             x, up = self.blocks(f"decoder/group_{group}", x, layers), f"decoder/group_{group}/up"

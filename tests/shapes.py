@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from mesh_dalle.cli.main import main
 from mesh_dalle.compat import tf
-from mesh_dalle.training import checkpoints
+from mesh_dalle.runs import checkpoints
 
 COLOURS = {"red": (230, 20, 20), "green": (20, 200, 20), "blue": (20, 20, 230)}
 SIZE = 16

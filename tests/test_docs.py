@@ -5,6 +5,8 @@ import re
 import shlex
 from pathlib import Path
 
+import harness
+import numpy as np
 import pytest
 import shapes
 from PIL import Image
@@ -65,10 +67,19 @@ def test_the_readmes_commands_and_python_run_at_small_size(tmp_path, monkeypatch
     for command in commands:
         settings = [*small[command[0]], "train_steps=2"] if command[0] in small else []
         shapes.run(*command, *(word for setting in settings for word in ("--set", setting)))
-    assert shapes.pictures(tmp_path / "samples").shape[1:] == (64, 64, 3)
+    assert shapes.pictures(tmp_path / "samples").shape[1:] == (32, 32, 3)
     (code,) = blocks("README.md", "python")
     exec(code, names := {})
-    assert names["images"].shape == (4, 64, 64, 3) and Image.open("fox.png").size == (64, 64)
+    assert names["images"].shape == (4, 32, 32, 3) and Image.open("fox.png").size == (32, 32)
+
+
+def test_the_primers_layer_trains_alike_on_one_device_and_on_a_mesh(monkeypatch):
+    (code,) = blocks("docs/mesh-tensorflow.md", "python")
+    exec(code, names := {})
+    monkeypatch.setattr("mesh_dalle.models.transformer.Transformer.feed_forward", names["feed_forward"])
+    alone, split = (harness.train(harness.dalle_config(n_layers=1, mesh_shape=x), 3) for x in (None, "data:2,model:2"))
+    assert np.any(alone[1]["dalle/layer_0/feed_forward/gate/optimizer/m"])
+    harness.assert_same_variables(split[1], alone[1], 1e-4)
 
 
 def test_the_demo_runs_from_start_to_sheet(tmp_path):

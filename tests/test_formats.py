@@ -26,15 +26,15 @@ def test_a_stored_dataset_verifies(stored):
 
 
 @pytest.mark.parametrize("folder", ["dalle", "export"])
-def test_stored_models_give_the_results_that_they_always_did(stored, folder):
-    model = mesh_dalle.load(folder)
-    pictures = model.generate(["red square", "a blue circle"], seed=7, guidance=2)
+def test_stored_models_give_the_results_that_they_always_did(stored, folder, engine):
+    model = mesh_dalle.load(folder, engine=engine)
+    pictures = model.generate(["red square", "a blue circle"], seed=7, guidance=2, plausibility=0)
     np.testing.assert_allclose(pictures, np.load("pictures.npy"), atol=1)
-    assert mesh_dalle.load("vae").encode(np.load("pictures.npy")).tolist() == EXPECTED["tokens"]
+    assert mesh_dalle.load("vae", engine=engine).encode(np.load("pictures.npy")).tolist() == EXPECTED["tokens"]
 
 
 @pytest.mark.parametrize("kind", ["vae", "dalle"])
-def test_a_stored_run_resumes_on_its_stored_dataset_and_tokens(stored, kind):
-    said = run(f"train-{kind}", "--model", f"{kind}/config.json", "--set", "train_steps=204").err
+def test_a_stored_run_resumes_on_its_stored_dataset_and_tokens(stored, kind, engine):
+    said = run(f"train-{kind}", "--model", f"{kind}/config.json", "--set", "train_steps=204", "--engine", engine).err
     assert "from step 200" in said and "Encoding" not in said and "training data is not" not in said
     assert shapes.logged(Path(kind), "loss")[-1] == pytest.approx(EXPECTED["next_loss"][kind], rel=1e-3)

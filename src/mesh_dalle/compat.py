@@ -1,66 +1,99 @@
 """TensorFlow and Mesh-TensorFlow, loaded quietly. The only place that patches either."""
 
-import logging
+import functools
+import importlib
 import os
 import platform
-import warnings
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
-from mesh_dalle.errors import Failure
+from mesh_dalle import library_logs, stack
+from mesh_dalle.errors import BadRecord, Failure
+
+_EMBEDDING_OPTIMIZERS = (
+    "Adagrad",
+    "Adam",
+    "Ftrl",
+    "Momentum",
+    "ProximalAdagrad",
+    "RMSProp",
+    "StochasticGradientDescent",
+)
+# Estimator imports these, and the classes in them, but current TensorFlow has dropped them. They serve distribution
+# strategies, the worker watchdog and TPU embeddings, none of which is used here.
+_DROPPED_MODULES = {
+    "distribute.estimator_training": [],
+    "tpu.session_support": [],
+    "tpu.tpu_embedding_gradient": [],
+    "tpu.tpu_embedding": [f"{optimizer}Parameters" for optimizer in _EMBEDDING_OPTIMIZERS],
+}
 
 
-@contextmanager
-def _silenced_stderr() -> Iterator[None]:
-    # TensorFlow's C++ libraries report missing GPU drivers before they read any log level.
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+def _make_room_for_estimator() -> None:
+    for name, classes in _DROPPED_MODULES.items():
+        module = ModuleType(f"tensorflow.python.{name}")
+        vars(module).update({member: type(member, (), {}) for member in classes})
+        package, _, child = module.__name__.rpartition(".")
+        setattr(importlib.import_module(package), child, sys.modules.setdefault(module.__name__, module))
+    exports = importlib.import_module("tensorflow.python.util.tf_export")
+    vars(exports)["ESTIMATOR_API_NAME"] = exports.TENSORFLOW_API_NAME
 
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # TensorFlow turns oneDNN on only for processors with AVX-512, but it is faster with AVX2 as well.
 if platform.machine() == "x86_64":
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 # TPUEstimator's own shutdown hook would save the master variables without refreshing them from the devices.
 os.environ["TF_TPU_GRACEFUL_SHUTDOWN_MODE"] = ""
+# Without this each flush of a log in a bucket uploads all of it.
+os.environ.setdefault("GCS_APPEND_MODE", "compose")
+# The TPU build would keep up to 160 GiB of what it reads. Files are read in order, so each one's own buffer will do.
+os.environ.setdefault("GCS_READ_CACHE_MAX_SIZE_MB", "0")
 
-with _silenced_stderr(), warnings.catch_warnings():
-    warnings.simplefilter("ignore")
+with library_logs.hidden():
     import tensorflow as tf2
-    from tensorflow.python.framework import ops as _ops
-
-    logging.getLogger("tensorflow").setLevel(logging.CRITICAL)
-    # Mesh-TensorFlow 0.1.21 looks for this where TensorFlow kept it until 2.13.
-    _ops.register_tensor_conversion_function = tf2.register_tensor_conversion_function
-    import mesh_tensorflow as mtf
     import tensorflow.compat.v1 as tf
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops
     from tensorflow.compiler.xla.service import hlo_pb2
-    from tensorflow_estimator.python.estimator.api._v1 import estimator
+    from tensorflow.core.protobuf import tensor_bundle_pb2
+    from tensorflow.python.framework import ops as _ops
+    from tensorflow.python.training.saver import BulkSaverBuilder
 
+    if stack.IS_CURRENT:
+        _make_room_for_estimator()
+    from tensorflow_estimator.python.estimator import estimator as _estimator
+    from tensorflow_estimator.python.estimator.api._v1 import estimator
+    from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_estimator
+
+    # Mesh-TensorFlow 0.1.21 looks for both where TensorFlow used to keep them.
+    _ops.register_tensor_conversion_function = tf2.register_tensor_conversion_function
+    tf.estimator = estimator
+    import mesh_tensorflow as mtf
+
+# TPUEstimator drops the two errors that a bucket outage raises, and returns as if its work were done.
+error_handling._IGNORED_ERRORS = ()
+# On a TPU it would make Ctrl-C kill the process, with no save.
+tpu_estimator.InstallSignalHandlerHook = tf.train.SessionRunHook
+# After each evaluation the estimator would open an events file that nobody reads, and a thread, and leave both open.
+_estimator._write_dict_to_summary = _estimator._write_checkpoint_path_to_summary = lambda *_, **__: None
 # TPUEstimator calls the model_fn inside a loop, where version 2 control flow cannot create variables.
 tf.disable_control_flow_v2()
 # Mesh-TensorFlow reads one absl flag, which would otherwise parse our command line.
 tf.flags.FLAGS.mark_as_parsed()
 
 
-@contextmanager
-def exporting(sum_across_replicas: Callable[..., tf.Tensor]) -> Iterator[None]:
-    """Builds a TPU mesh's graph for XLA outside TPUEstimator: with loops as functions, and another all-reduce."""
-    tpu_ops = mtf.simd_mesh_impl.tpu_ops
-    real, tpu_ops.cross_replica_sum = tpu_ops.cross_replica_sum, sum_across_replicas
-    tf.enable_control_flow_v2()
-    try:
-        yield
-    finally:
-        tf.disable_control_flow_v2()
-        tpu_ops.cross_replica_sum = real
+@functools.cache
+def probe_devices() -> None:
+    """TensorFlow's first look at the devices reports a missing GPU driver, whatever the log level."""
+    with library_logs.hidden():
+        tf.config.list_physical_devices()
+
+
+def cpu_session() -> tf.Session:
+    """For the default graph. It takes no accelerator memory."""
+    probe_devices()
+    return tf.Session(config=tf.ConfigProto(device_count={"GPU": 0}))
 
 
 @contextmanager
@@ -69,13 +102,29 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
-        raise Failure(f"TensorFlow reports {type(error).__name__}: {cause_of(error)}") from error
+        kind = BadRecord if isinstance(error, tf.errors.DataLossError) else Failure
+        raise kind(f"TensorFlow reports {type(error).__name__}: {cause_of(error)}") from error
 
 
 def cause_of(error: tf.errors.OpError) -> str:
+    if "allow_missing_files" in error.message:  # merging a checkpoint says that a part "did not exist", after any error
+        return "it could not look up a file that it had just written."
     lines = error.message.split("Original stack trace")[0].splitlines()
     noise = ("Detected at node", "Node: ", "Graph execution error", " ", "\t")
     return " ".join(line for line in lines if line and not line.startswith(noise))[:1000]
 
 
-__all__ = ["cause_of", "estimator", "exporting", "hlo_pb2", "mtf", "short_errors", "tf", "tf2", "xla_ops"]
+__all__ = [
+    "BulkSaverBuilder",
+    "cause_of",
+    "cpu_session",
+    "estimator",
+    "hlo_pb2",
+    "mtf",
+    "probe_devices",
+    "short_errors",
+    "tensor_bundle_pb2",
+    "tf",
+    "tf2",
+    "xla_ops",
+]

@@ -1,18 +1,53 @@
 """Messages and progress. All of it goes to standard error, which leaves standard output to results."""
 
+import io
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from mesh_dalle.errors import UserError
 
 _SECONDS_BETWEEN_LOG_LINES = 15
+_silent = False
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+class _Stderr(io.TextIOBase):
+    """A closed pipe or terminal must not stop the work, nor change the exit status when Python flushes at the end."""
+
+    def write(self, text: str) -> int:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+        return len(text)
+
+    def isatty(self) -> bool:
+        return sys.stderr.isatty()
+
+
+def heartbeat() -> None:
+    """Shows a watchdog, such as that of `tpu run`, that work is being done."""
+    if path := os.environ.get("MESH_DALLE_HEARTBEAT"):
+        with suppress(OSError):
+            os.utime(path)
+
+
+def silence() -> None:
+    """For a host whose messages would only repeat the first one's."""
+    global _silent
+    _silent = True
+
+
+def say(message: str, *, always: bool = False) -> None:
+    heartbeat()
+    if always or not _silent:
+        _Stderr().write(f"{message}\n")
 
 
 def warn(message: str) -> None:
@@ -33,12 +68,15 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields `advance(n)`. A terminal gets a bar with the time left; a log file gets a line now and then."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not _silent:
         from rich import progress as bars
         from rich.console import Console
 
         columns = (bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn())
-        with bars.Progress(*columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
+        console = Console(file=cast(IO[str], _Stderr()))
+        # Rich would otherwise put itself in the place of `sys.stderr`, which this console writes to.
+        options: dict[str, Any] = {"transient": True, "redirect_stderr": False, "redirect_stdout": False}
+        with bars.Progress(*columns, bars.TimeRemainingColumn(), console=console, **options) as bar:
             task = bar.add_task(label, total=total, completed=done)
             yield lambda count: bar.advance(task, count)
         return

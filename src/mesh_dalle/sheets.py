@@ -3,7 +3,7 @@
 import io
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from mesh_dalle import storage
 from mesh_dalle.console import warn
 
+MAX_SHEET_PICTURES = 256
 _CELL = 128  # smaller pictures are enlarged by a whole factor, up to this
 _GAP = 8
 _FONT_SIZE = 13
@@ -68,6 +69,12 @@ def contact_sheet(
         for number, line in enumerate(lines):
             draw.text((left + width // 2, top + height + 2 + number * _LINE_HEIGHT), line, _INK, font, anchor="ma")
     return np.array(sheet)
+
+
+def paired_sheet(real: Iterable[np.ndarray], made: Iterable[np.ndarray], captions: Sequence[str]) -> np.ndarray:
+    """Each of a model's pictures, on the right of the real image that it stands for."""
+    pictures = [picture for pair in zip(real, made, strict=True) for picture in pair]
+    return contact_sheet(pictures, [text for caption in captions for text in ("(real)", caption)], columns=8)
 
 
 def png_bytes(image: np.ndarray) -> bytes:

@@ -9,7 +9,7 @@ from cloud.fake_tpu_vm import FakeVm
 from mesh_dalle.cli.main import main
 
 _SLEEPERS = (
-    *("mesh_dalle.cloud.provision", "mesh_dalle.cloud.supervisor"),
+    *("mesh_dalle.cloud.service.provision", "mesh_dalle.cloud.launch.supervisor"),
     *("google.api_core.retry.retry_unary", "google.api_core.retry.retry_base"),
 )
 
@@ -35,6 +35,7 @@ def service(clock, vm, tmp_path, monkeypatch):
     """In every test here: no real service, gcloud or credentials are within reach."""
     service = FakeService(clock)
     service.on_boot, service.on_halt = vm.boot, vm.halt
+    (vm.root / "service").write_text(service.url)
     for variable in ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_PROJECT"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", f"{service.url}/")

@@ -12,8 +12,8 @@ PARENT = f"projects/{PROJECT}/locations/{ZONE}"
 PAGE_SIZE = 2
 SECONDS_TO_CHANGE = 20
 NO_CAPACITY = {"code": 8, "message": f'There is no more capacity in the zone "{ZONE}"; you can try in another zone'}
-HOSTS = {"v3-8": 1, "v3-32": 4, "v4-8": 1, "v5litepod-8": 1, "v5litepod-16": 4}
-RUNTIMES = ["tpu-ubuntu2204-base"] + [
+HOSTS = {"v3-8": 1, "v3-32": 4, "v4-8": 1, "v4-16": 2, "v5litepod-8": 1, "v5litepod-16": 4}
+RUNTIMES = ["tpu-ubuntu2204-base", "v2-alpha-tpuv5-lite"] + [
     f"tpu-vm-tf-{version}{pod}-{kind}"
     for version in ("2.16.1", "2.15.0", "2.15.1")
     for pod in ("", "-pod")
@@ -158,11 +158,12 @@ class FakeService:
         nodes = [other for other, node in self.resources.items() if node.get("queuedResource") == path]
         if resource["state"] == "CREATING" or "queuedResource" in resource or (nodes and not force):
             raise Refusal(400, "The resource cannot be deleted in its present state")
-        resource["state"] = "DELETING" if "/nodes/" in path else {"state": "DELETING"}
-        self.on_halt()
+        before, resource["state"] = resource["state"], "DELETING" if "/nodes/" in path else {"state": "DELETING"}
+        if before != resource["state"]:  # each worker of a slice may ask
+            self.on_halt()
 
         def work():
-            for gone in (path, *nodes):
+            for gone in (path, *nodes) if self.resources.get(path) is resource else ():  # not a later one of its name
                 del self.resources[gone]
 
         return self._operation(work)

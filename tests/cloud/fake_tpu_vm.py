@@ -1,4 +1,4 @@
-"""A folder that plays the TPU VM and the buckets, behind the programs of stand_in_programs.py."""
+"""A folder that plays the TPU's workers and the buckets, behind the programs of stand_in_programs.py."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 class FakeVm:
     def __init__(self, root):
-        self.root, self.home, self.bucket = root, root / "home", root / "buckets" / "bucket"
+        self.root, self.home, self.bucket = root, root / "homes" / "0", root / "buckets" / "bucket"
         self.bucket.mkdir(parents=True)
         (root / "settings.json").write_text("{}")
         for folder, program in (("bin", "gcloud"), ("vm-bin", "python3")):
@@ -33,18 +33,30 @@ class FakeVm:
     def has(self, name):
         return (self.root / name).exists()
 
+    def state(self, name, worker=0):
+        return self.home.with_name(str(worker)) / ".mesh-dalle-run" / name
+
     def boot(self):
-        self.home.mkdir(exist_ok=True)
+        for worker in range(4):
+            self.home.with_name(str(worker)).mkdir(parents=True, exist_ok=True)
         (self.root / "up").touch()
 
-    def kill(self):
-        """Every process that was started on the VM."""
-        for group in {call["group"] for call in self.calls("groups")}:
+    def groups(self, worker=None):
+        """Of the processes that were started on a worker, or on any, and still live."""
+        home, alive = self.home.parent / ("" if worker is None else str(worker)), []
+        for group in dict.fromkeys(call["group"] for call in self.calls("groups")):
             with suppress(OSError):
-                if Path(f"/proc/{group}/cwd").resolve(strict=True).is_relative_to(self.home):
-                    os.killpg(group, signal.SIGKILL)
+                if Path(f"/proc/{group}/cwd").resolve(strict=True).is_relative_to(home):
+                    alive.append(group)
+        return alive
+
+    def kill(self, worker=None):
+        """As a reboot does."""
+        for group in self.groups(worker):
+            with suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
 
     def halt(self):
         (self.root / "up").unlink(missing_ok=True)
         self.kill()
-        shutil.rmtree(self.home, ignore_errors=True)
+        shutil.rmtree(self.home.parent, ignore_errors=True)

@@ -53,8 +53,10 @@ def test_a_dry_run_prints_the_request_that_is_then_sent(tpu, service, flags, exp
         ("v3-32", "none", "tpu-vm-tf-2.15.1-pod-se"),
         ("v4-8", "2.15.1", "tpu-vm-tf-2.15.0-se"),
         ("v3-8", "-se", "tpu-vm-tf-2.15.1-pjrt"),
-        ("v5e-8", "none", "tpu-vm-tf-2.15.1-pjrt"),
-        ("v5litepod-16", "none", "tpu-vm-tf-2.15.1-pod-pjrt"),
+        ("v3-8 --engine xla", "none", "tpu-ubuntu2204-base"),
+        ("v5e-8", "none", "v2-alpha-tpuv5-lite"),
+        ("v5e-8 --engine estimator", "none", "tpu-vm-tf-2.15.1-pjrt"),
+        ("v5litepod-16 --engine estimator", "none", "tpu-vm-tf-2.15.1-pod-pjrt"),
     ],
 )
 def test_the_runtime_suits_the_type_and_the_zone(tpu, service, accelerator, lacking, runtime):

@@ -9,11 +9,12 @@ import sys
 
 import pytest
 from cloud.fake_tpu_service import NO_CAPACITY, PARENT
+from packaging.requirements import Requirement
 
 from mesh_dalle import bundle
-from mesh_dalle.cloud import package
-from mesh_dalle.cloud.names import find_tpu
-from mesh_dalle.cloud.supervisor import sole_supervisor
+from mesh_dalle.cloud.launch import package
+from mesh_dalle.cloud.launch.supervisor import sole_supervisor
+from mesh_dalle.cloud.service.names import find_tpu
 from mesh_dalle.config.loading import load_config, parse_config
 
 VAE = {
@@ -61,18 +62,23 @@ def detached(tpu, once_training):
     return tpu(f"{RUN} --spot")
 
 
-def test_a_run_installs_trains_and_deletes(tpu, service, vm):
+@pytest.mark.parametrize("image", ["", "--runtime tpu-vm-tf-2.15.1-se"])
+def test_a_run_installs_trains_and_deletes(tpu, service, vm, image):
     where = "import mesh_dalle.bundle as b; print(b.__file__, len(list(b.CONFIGS.iterdir())), end=' configs')"
     vm.trains_by(f'echo step 1 >&2; "$PYTHON" -c "{where}"')
-    result = tpu(RUN)
+    result = tpu(f"{RUN} {image}")
     assert result.status == 0 and service.left() == [] and "BILLING" not in result.err
     assert result.err.count("step 1\n") == 1
     shipped = len(list(bundle.CONFIGS.iterdir()))
     assert f"{vm.home}/.mesh-dalle-run/job/mesh_dalle/bundle.py {shipped} configs\n" in result.err
-    (pip,), (trainer,) = vm.calls("pip"), vm.calls("trainer")
-    assert pip["requirements"] == tpu("requirements").out.splitlines()
-    assert [line for line in pip["requirements"] if "tensorflow" in line] == ["mesh-tensorflow==0.1.21"]
-    assert "protobuf<5" in pip["requirements"]
+    pip, (trainer,) = vm.calls("pip")[-1], vm.calls("trainer")
+    assert pip["requirements"] == tpu("requirements" if image else "requirements --engine xla").out.splitlines()
+    names = {Requirement(line).name: Requirement(line) for line in pip["requirements"]}
+    if image:
+        assert not {"tensorflow", "jax"} & names.keys() and "protobuf<5" in pip["requirements"]
+    else:
+        assert names["jax"].extras == {"tpu"} and "2.15.1" not in names["tensorflow"].specifier
+        assert service.sent("POST")[0][2]["runtimeVersion"] == "tpu-ubuntu2204-base" and pip["arguments"][1] == "uv"
     assert trainer["arguments"] == ["-m", "mesh_dalle", "train-vae", "--model", "config.json", "--tpu", "local"]
     assert not {"TPU_LOAD_LIBRARY", "NEXT_PLUGGABLE_DEVICE_USE_C_API"} & trainer["environment"].keys()
 
@@ -82,7 +88,7 @@ def test_a_wheel_ships_what_a_checkout_does(tmp_path):
     for name, content in (shipped | {"mesh_dalle/bundled/data/emoji/big.png": b""}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
-    code = "from mesh_dalle.cloud import package; print(package.__file__, *package.files(), sep='\\n')"
+    code = "from mesh_dalle.cloud.launch import package; print(package.__file__, *package.files(), sep='\\n')"
     origin, *names = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert origin.startswith(str(tmp_path)) and names == list(shipped)
     assert "mesh_dalle/bundled/configs/vae_demo.json" in names
@@ -93,9 +99,8 @@ def test_a_dry_run_prints_the_commands_that_then_run(tpu, service, vm):
     assert service.requests == vm.calls("gcloud") == []
     assert tpu(f"{RUN} --spot --internal-ips").status == 0
     commands = {shlex.join(call["command"]) for call in vm.calls("gcloud")}
-    assert {line for line in printed.splitlines() if line.startswith("gcloud")} == {
-        command for command in commands if "tail" not in command or "tail -c +1 " in command
-    }
+    shown = {line for line in printed.splitlines() if line.startswith("gcloud") and "storage cat" not in line}
+    assert shown == {command for command in commands if "tail" not in command or "tail -c +1 " in command}
     assert all("--internal-ip" in command for command in commands if "tpu-vm" in command)
     assert json.JSONDecoder().raw_decode(printed[printed.index("{") :])[0] == service.sent("POST")[0][2]
 
@@ -115,7 +120,7 @@ def test_awkward_text_reaches_the_trainer_as_text(tpu, vm, tmp_path):
 
 
 def test_pjrt_gets_its_variables(tpu, vm):
-    assert tpu("run one --model my-vae.json --accelerator v5e-8").status == 0
+    assert tpu("run one --model my-vae.json --accelerator v5e-8 --engine estimator").status == 0
     environment = vm.calls("trainer")[0]["environment"]
     assert environment["NEXT_PLUGGABLE_DEVICE_USE_C_API"] == "true"
     assert environment["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] == "/lib/libtpu.so"
@@ -143,7 +148,12 @@ def test_pjrt_gets_its_variables(tpu, vm):
         ("--set mesh_shape=data:32", "takes 32 devices, but there are 8"),
         ("--set train_batch_size=12", "train_batch_size is 12"),
         ("--set image_vocab_size=9", "image_vocab_size is 9"),
-        ("--runtime tpu-ubuntu2204-base", "cannot train"),
+        ("--runtime tpu-vm-tf-2.16.1-se", "cannot train"),
+        ("--runtime v2-alpha-tpuv5-lite", "such as tpu-ubuntu2204-base"),
+        ("--runtime tpu-ubuntu2204-base --engine estimator", "not for --engine estimator"),
+        ("--accelerator tpu7x-8", "The Cloud TPU API has no tpu7x-8"),
+        ("--accelerator h100-8", "The Cloud TPU API has no h100-8"),
+        ("--set n_embd=32768 --set n_layers=4", "needs at least"),
         ("--accelerator v3-32 --runtime tpu-vm-tf-2.15.1-se", "tpu-vm-tf-2.15.1-pod-se"),
         ("--accelerator=", "give its type"),
         ("--accelerator a100", "Unknown accelerator"),
@@ -172,7 +182,7 @@ def test_inputs_that_may_be_fine_do_not_stop_a_run(tpu, vm):
 @pytest.mark.parametrize("queued", ["", "--queued"])
 def test_a_preempted_pod_is_replaced_by_its_like(tpu, service, vm, once_training, queued):
     once_training(lambda: (service.preempt("one"), service.creation_errors.append(NO_CAPACITY)))
-    result = tpu(f"run one --model my-vae.json --accelerator v3-32 --spot --network net {queued}")
+    result = tpu(f"run one --model my-vae.json --accelerator v3-32 --engine estimator --spot --network net {queued}")
     assert result.status == 0 and service.left() == []
     first, *others = [body | {"queueingPolicy": None} for _, _, body in service.sent("POST")]
     assert others == [first, first]
@@ -223,7 +233,7 @@ def test_a_trainer_that_fails_during_a_repair_is_restarted_in_place(tpu, service
 
 
 def test_a_trainer_that_keeps_vanishing_is_given_up(tpu, service, vm):
-    vm.trains_by("kill -KILL 0")  # its own process group, as a reboot would
+    vm.trains_by("kill -KILL $PPID $$")  # with its keeper, as a reboot would
     result = tpu(RUN)
     assert result.status == 1 and "lost 3 times" in result.err
     assert len(vm.calls("trainer")) == 3 and service.left() == []
@@ -346,3 +356,17 @@ def test_a_failed_clean_up_is_loud_and_does_not_hide_the_cause(tpu, service, vm)
     result = tpu(RUN)
     assert result.status == 1 and "STILL BILLING" in result.err
     assert "the loss is NaN\nThen one could not be deleted. Permission denied" in result.err
+
+
+def test_a_tracker_is_installed_on_the_vm_and_its_key_goes_there_unprinted(tpu, service, vm, monkeypatch):
+    command, key = f"{RUN} --set trackers=wandb", "a key's $(text)"
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    assert "needs WANDB_API_KEY" in tpu(command).err and not service.sent("POST")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mlflow.db")
+    assert "must be a server's" in tpu(f"{RUN} --set trackers=mlflow").err
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    results = tpu(f"{command} --dry-run"), tpu(command)
+    assert [result.status for result in results] == [0, 0] and "$(text)" not in f"{results} {vm.calls('gcloud')}"
+    (trainer,) = vm.calls("trainer")
+    assert trainer["environment"]["WANDB_API_KEY"] == key and "MLFLOW_TRACKING_URI" not in trainer["environment"]
+    assert "wandb" in {Requirement(line).name for line in vm.calls("pip")[-1]["requirements"]}

@@ -31,11 +31,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mesh_dalle import storage
-from mesh_dalle.datasets import builder, conversion
-from mesh_dalle.datasets.index import MAX_CAPTION_LENGTH
+from mesh_dalle.datasets.build import conversion, shards
+from mesh_dalle.datasets.build.checks import MAX_CAPTION_LENGTH
+from mesh_dalle.datasets.build.sources.text import MAX_LINE_LENGTH
+from mesh_dalle.datasets.build.workspace import is_unfinished
 from mesh_dalle.datasets.manifest import read_manifest
-from mesh_dalle.datasets.sources.text import MAX_LINE_LENGTH
-from mesh_dalle.datasets.workspace import is_unfinished
 
 IN_PARTS = ("--shard-size", 20, "--eval-fraction", 0.2, "--bpe-dropout", 0.1, "--bpe-variants", 2)
 
@@ -84,8 +84,8 @@ def test_a_killed_build_resumes_to_the_same_bytes(source, clean, tmp_path, monke
     assert build(source, tmp_path, *IN_PARTS, "--seed", 1) == 2
     assert "unfinished dataset, begun with --seed 0" in capsys.readouterr().err
 
-    converted, convert = [], conversion.Converter.__call__
-    monkeypatch.setattr(conversion.Converter, "__call__", lambda *args: converted.append(1) or convert(*args))
+    converted, convert = [], conversion.Converter.image
+    monkeypatch.setattr(conversion.Converter, "image", lambda *args: converted.append(1) or convert(*args))
     assert build(source, tmp_path, *IN_PARTS) == 0
     assert files(tmp_path) == clean
     assert len(converted) == 60
@@ -191,10 +191,10 @@ def test_copies_of_a_picture_stay_on_one_side(tmp_path):
 
 
 def test_shards_are_also_cut_by_size(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "SHARD_BYTES", 2000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 2000)
     assert build(source, tmp_path, "--eval-fraction", 0.5) == 0
     manifest = read_manifest(str(tmp_path))
-    assert all(len(shards) > 1 and max(shard.bytes for shard in shards) < 2600 for shards in manifest.shards.values())
+    assert all(len(own) > 1 and max(shard.bytes for shard in own) < 2600 for own in manifest.shards.values())
     assert manifest.records("train") + manifest.records("eval") == 108
 
 
@@ -276,6 +276,7 @@ def test_the_next_command_quotes_the_path(source, tmp_path, capsys):
         "--max-skipped=10",
         "--background=plaid",
         "--image-root=/absent",
+        "--caption-template=a photo",
     ],
 )
 def test_a_bad_option_is_refused_before_anything_is_written(source, tmp_path, capsys, option):

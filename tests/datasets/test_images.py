@@ -5,9 +5,9 @@ import zlib
 import numpy as np
 import pytest
 from dataset_fixtures import numbered_png, saved
-from PIL import Image
+from PIL import Image, ImageCms
 
-from mesh_dalle.datasets import images
+from mesh_dalle.datasets.build import images
 from mesh_dalle.errors import UserError
 
 # Four different quarters, so that any turn or flip shows.
@@ -144,3 +144,66 @@ def test_a_file_cut_short_is_refused(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(UserError, match=rf"a\.{suffix} \((truncated|unreadable) image"):
         images.load_image(str(path), 8)
+
+
+def test_heic_is_read_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = saved(tmp_path / "a.heic", np.rot90(QUARTERS), exif=exif.tobytes(), quality=95)
+    assert difference(images.load_image(path, 64), QUARTERS) < 6
+
+
+def profile_with_red_and_blue_exchanged():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.tif", "RGB"), ("a.heic", "RGB")]
+)
+def test_a_colour_profile_is_converted_to_srgb_and_the_background_is_not(tmp_path, name, mode):
+    stored = Image.fromarray(QUARTERS[:32, :, ::-1])
+    stored = stored.quantize(4) if mode == "P" else stored.convert(mode)
+    path = saved(tmp_path / name, stored, icc_profile=profile_with_red_and_blue_exchanged())
+    pixels = images.square(path, 64, "pad", (255, 0, 0))
+    assert difference(pixels[16:48], QUARTERS[:32]) < 4 and (pixels[0] == (255, 0, 0)).all()
+
+
+def encoded(image_format, **options):
+    noisy = (QUARTERS + np.random.default_rng(0).integers(0, 20, QUARTERS.shape)).astype(np.uint8)
+    Image.fromarray(noisy).save(buffer := io.BytesIO(), image_format, **options)
+    return buffer.getvalue()
+
+
+def chunk(kind, body, checksum=None):
+    return struct.pack(">I", len(body)) + kind + body + (checksum or struct.pack(">I", zlib.crc32(kind + body)))
+
+
+PNG, JPEG, WEBP = encoded("PNG"), encoded("JPEG"), encoded("WEBP", xmp=b"x" * 100)
+BULK = zlib.compress(bytes(17 << 20))
+AROUND_THE_PIXELS = {
+    "a huge profile": (PNG, PNG[:33] + chunk(b"iCCP", b"p\0\0" + BULK) + PNG[33:]),
+    "huge text": (PNG, PNG[:33] + chunk(b"zTXt", b"k\0\0" + BULK) + PNG[33:]),
+    "huge text after the pixels": (PNG, PNG[:-12] + chunk(b"zTXt", b"k\0\0" + BULK) + PNG[-12:]),
+    "a wrong checksum": (PNG, PNG[:33] + chunk(b"tEXt", b"k\0v", b"oops") + PNG[33:]),
+    "text cut short": (PNG, PNG[:-12] + chunk(b"tEXt", b"k\0" + b"v" * 99)[:-50]),
+    "no end chunk": (PNG, PNG[:-12]),
+    "a broken profile": (PNG, encoded("PNG", icc_profile=profile_with_red_and_blue_exchanged()[:140])),
+    "no end marker": (JPEG, JPEG[:-2]),
+    "progressive, and no end marker": (encoded("JPEG", progressive=True), encoded("JPEG", progressive=True)[:-2]),
+    "a short JFIF segment": (JPEG, JPEG[:2] + b"\xff\xe0\x00\x07JFIF\0" + JPEG[2:]),
+    "WebP's metadata cut short": (WEBP, WEBP[:-50]),
+}
+
+
+@pytest.mark.parametrize("flaw", AROUND_THE_PIXELS)
+def test_damage_or_bulk_outside_the_pixels_costs_nothing(flaw):
+    clean, flawed = AROUND_THE_PIXELS[flaw]
+    assert (images.square(flawed, 64) == images.square(clean, 64)).all()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("missing", [8, 30, 200])
+def test_a_jpeg_that_lacks_a_few_pixels_is_not_salvaged(progressive, missing):
+    with pytest.raises(images.BadImage, match="truncated"):
+        images.square(encoded("JPEG", progressive=progressive)[:-missing], 64)

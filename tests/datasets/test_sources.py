@@ -1,37 +1,25 @@
 """Each layout, from its files to the records."""
 
-import io
 import json
-import tarfile
 
 import pytest
-from dataset_fixtures import build, built, numbered_png, skipped, write, write_images, write_json_lines, write_source
+from dataset_fixtures import (
+    build,
+    built,
+    numbered_png,
+    skipped,
+    tar_bytes,
+    write,
+    write_images,
+    write_json_lines,
+    write_source,
+)
 
 from mesh_dalle.datasets import records
 from mesh_dalle.datasets.manifest import read_manifest
 
 LENIENT = ("--max-skipped", 1)
 TWO_SAMPLES = {"000.png": numbered_png(0), "000.txt": b"one\ncaption", "001.txt": b"dog", "001.png": numbered_png(1)}
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def tar_bytes(members):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for name, content in members.items():
-            header = tarfile.TarInfo(name)
-            header.size = len(content)
-            tar.addfile(header, io.BytesIO(content))
-    return buffer.getvalue()
 
 
 def test_rows_that_name_one_image_make_one_record(root, out):
@@ -113,6 +101,7 @@ def test_text_files_in_another_folder_are_paired_only_where_it_is_certain(root, 
         write(root / "texts" / name, text)
     assert built(root, out, *LENIENT) == {0: ["cat"], 1: ["dog"], 2: ["bird"]}
     assert skipped(out, "image") == [("images/x/3.png",), ("images/y/3.png",), ("texts/3.txt",)]
+    assert "images/y/3.png or texts/3.txt" in skipped(out, "detail")[0][0]
 
 
 def test_a_plain_folder_has_no_captions_and_may_hold_its_own_dataset(root):
@@ -187,9 +176,8 @@ def test_several_sources_at_once(root, out, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.tar.gz", "x", "Unpack it"),
+        ("a.zip", "x", "Unpack it"),
         ("a.xlsx", "x", "Save it as CSV"),
-        ("metadata.parquet", "x", "JSON lines"),
         ("a.jsonl", "\n", "holds no images"),
         ("a.csv", "\n", "a.csv is empty"),
         ("a.token", "a.jpg#0\tcat\tchecked\n", "Add a header"),

@@ -78,5 +78,21 @@ def test_missing_and_damaged_files_are_named(tmp_path):
     (tmp_path / FILE_NAME).write_text('{"model": ')
     with pytest.raises(UserError, match=r"tokenizer\.json is damaged"):
         Tokenizer.named(str(tmp_path))
-    with pytest.raises(UserError, match="Cannot load the tokenizer"):
+    with pytest.raises(UserError, match="absent is missing"):
         Tokenizer.named(str(tmp_path / "absent"))
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UserError, match="Cannot load the tokenizer"):
+        Tokenizer.named(str(tmp_path / "empty"))
+
+
+@given(st.lists(st.text("abcé 猫", max_size=20), max_size=8), st.integers(0, 200))
+def test_added_words_become_single_tokens_and_old_ones_keep_their_ids(captions, most):
+    grown = TRAINED.with_words(captions, most)
+    assert grown.extends(TRAINED) and grown.vocab_size <= TRAINED.vocab_size + most
+    assert all(grown.encode(caption) == TRAINED.encode(caption) for caption in CAPTIONS)
+    for caption in captions:
+        ids = grown.encode(caption)
+        assert [x for token in ids for x in grown.pieces_below(token, TRAINED.vocab_size - 1)] == TRAINED.encode(
+            caption
+        )
+        assert grown.vocab_size == TRAINED.vocab_size + most or len(ids) == len(caption.split())

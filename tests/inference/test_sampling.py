@@ -12,8 +12,9 @@ from shapes import refusal, run
 import mesh_dalle
 from mesh_dalle.cli.sample import read_prompts
 from mesh_dalle.config.sampling import Sampling
-from mesh_dalle.training import model_fns
-from mesh_dalle.training.stored import StoredModel
+from mesh_dalle.engines.estimator import model_fns
+from mesh_dalle.inference import model as model_module
+from mesh_dalle.runs.stored_model import StoredModel
 
 
 @pytest.fixture(scope="module")
@@ -63,15 +64,65 @@ def test_guided_pictures_are_those_of_the_numpy_model(project, model):
     blank = np.full([len(prompts), config.text_seq_len], config.text_vocab_size - 1)
     text = np.array([[*stored.tokenizer.encode(prompt), *blank[0]][: config.text_seq_len] for prompt in prompts])
     drawn = set()
-    for guidance in (0, 1, 3):
+
+    def expected(guidance, plausibility=0.1, negative_prompt=""):
+        contrast = np.array([[*stored.tokenizer.encode(negative_prompt), *blank[0]][: config.text_seq_len]] * len(text))
         tokens = np.zeros([len(prompts), model.grid**2], int)
         for cell in range(model.grid**2):
-            told, untold = (reference_models.transformer_logits(config, weights, x, tokens)[1] for x in (text, blank))
-            tokens[:, cell] = (untold + guidance * (told - untold))[:, cell].argmax(-1)
-        expected = model.decode(tokens.reshape(-1, model.grid, model.grid))
-        np.testing.assert_array_equal(model.generate(prompts, guidance=guidance, temperature=0), expected)
-        drawn.add(expected.tobytes())
-    assert len(drawn) == 3
+            told, untold = (
+                reference_models.transformer_logits(config, weights, x, tokens)[1][:, cell] for x in (text, contrast)
+            )
+            plausible = np.exp(told - told.max(-1, keepdims=True)) >= plausibility * (guidance > 1)
+            told, untold = reference_models.log_softmax(told), reference_models.log_softmax(untold)
+            guided = untold + guidance * (told - untold)
+            tokens[:, cell] = np.where(plausible, guided, np.minimum(guided, told)).argmax(-1)
+        return model.decode(tokens.reshape(-1, model.grid, model.grid))
+
+    for settings in (
+        {"guidance": 0},
+        {"guidance": 1},
+        {"guidance": 30},
+        {"guidance": 30, "plausibility": 0},
+        {"guidance": 30, "negative_prompt": "blue square"},
+    ):
+        pictures = model.generate(prompts, temperature=0, **settings)
+        np.testing.assert_array_equal(pictures, expected(**settings))
+        drawn.add(pictures.tobytes())
+    assert len(drawn) == 5
+
+
+def test_the_plausibility_cut_leaves_unguided_pictures_alone(model):
+    hot = {"n": 8, "temperature": 3.0}
+    np.testing.assert_array_equal(
+        model.generate("red square", **hot), model.generate("red square", plausibility=0, **hot)
+    )
+
+
+def test_a_negative_prompt_leads_away(fixed_model):
+    def red_share(negative):
+        pictures = fixed_model.generate("square", n=64, guidance=3, negative_prompt=negative, plausibility=0.01)
+        return (pictures[:, 8, 8].argmax(-1) == 0).mean()
+
+    assert red_share("red square") + 0.3 < red_share("blue square")
+
+
+def test_rerank_keeps_what_the_judge_prefers_for_each_prompt(project, monkeypatch):
+    class Colourful:
+        def __init__(self, name, gpus):
+            assert name == "a/judge"
+
+        def match(self, images, prompts):
+            return np.array(
+                [x[..., list(shapes.COLOURS).index(p.split()[0])].mean() for x, p in zip(images, prompts, strict=True)]
+            )
+
+    monkeypatch.setattr(model_module, "PromptJudge", Colourful)
+    model, prompts = mesh_dalle.load(project.dalle, predict_batch_size=4), ["red square", "blue circle", "green square"]
+    every = model.generate(prompts, n=7, temperature=3.0)
+    scores = Colourful("a/judge", ()).match(every, np.repeat(prompts, 7)).reshape(3, 7)
+    best = model.draw(prompts, Sampling(n=2, best_of=7, temperature=3.0, rerank="a/judge"))
+    np.testing.assert_array_equal(best.images, every[(np.argsort(-scores)[:, :2] + [[0], [7], [14]]).ravel()])
+    np.testing.assert_array_equal(best.scores, -np.sort(-scores)[:, :2].ravel())
 
 
 def test_guidance_follows_the_prompt_and_none_ignores_it(fixed_model):
@@ -93,6 +144,13 @@ def test_best_of_keeps_the_candidates_that_the_caption_explains_best(fixed_model
         for colour, area in zip(colours, areas, strict=True)
     ]
     assert [seen[0], seen[12]] == prompts and colours[11] != 0 and seen[23] != prompts[1]
+
+
+def test_garbage_does_not_win_best_of(fixed_model):
+    def scores(temperature):
+        return fixed_model.draw(["red square"], Sampling(n=12, best_of=12, temperature=temperature)).scores
+
+    assert scores(50).max() < scores(1).min()
 
 
 def test_a_primed_picture_keeps_the_top_of_the_image(project, model, images, tmp_path):
@@ -132,7 +190,17 @@ def test_a_prompt_file_in_another_encoding_is_named(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     "words",
-    ["-n 0", "--temperature -1", "--temperature nan", "--top-p 0", "--top-k -1", "--guidance inf", "-n 3 --best-of 2"],
+    [
+        "-n 0",
+        "--temperature -1",
+        "--temperature nan",
+        "--top-p 0",
+        "--top-k -1",
+        "--guidance inf",
+        "-n 3 --best-of 2",
+        "--plausibility 2",
+        "--negative-prompt red --guidance 1",
+    ],
 )
 def test_bad_sampling_flags_are_named(tmp_path, words):
     flag = words.split()[-2].strip("-").replace("-", "_")

@@ -6,8 +6,8 @@ import pytest
 import reference_models as reference
 
 from mesh_dalle.compat import mtf
-from mesh_dalle.models import attention, dimensions
-from mesh_dalle.models.noise import Noise
+from mesh_dalle.models.ops import attention, dimensions
+from mesh_dalle.models.ops.noise import Noise
 
 KINDS = ["dense", "row", "column", "conv"]
 

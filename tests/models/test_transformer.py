@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 import reference_models as reference
 
-from mesh_dalle.compat import mtf
-from mesh_dalle.models import cache, sampling
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.config.sampling import NOT_GIVEN
+from mesh_dalle.models import augmentation, sampler
+from mesh_dalle.models.ops import cache, kernels, noise
 from mesh_dalle.models.transformer import Transformer
 
 KINDS = ["dense", "row", "column", "conv"]
@@ -78,29 +80,39 @@ def test_loss_matches_numpy_and_gradients_match_finite_differences(keys):
     reference.assert_gradients_match_differences(expected, weights, found)
 
 
-def sampler(config, inputs):
+def test_leaving_out_the_logits_past_the_longest_caption_changes_no_loss_or_gradient():
+    config = harness.dalle_config(text_seq_len=9, n_layers=1, caption_noise=0.5, mesh_shape="data:2,model:2")
+    inputs = harness.random_batch(config) | {"weight": np.ones(4, np.float32), "noise": np.arange(4, dtype=np.int32)}
+    inputs["text"][:, 3:], inputs["text"][:, :3] = config.text_vocab_size - 1, [5, 6, 7]
+
+    def found(longest):
+        def loss(mesh, batch):
+            model = Transformer(mesh, config, training=True, longest_caption=longest)
+            loss, sums = model.loss(model.prepare(batch))
+            return harness.with_gradients(mesh, loss) | sums
+
+        return harness.mesh_program(config, inputs, loss)(inputs)
+
+    whole = found(None)
+    harness.assert_same_variables(found(3), whole, 1e-5)
+    assert found(2)["text_tokens"] < whole["text_tokens"]
+
+
+def sampler_program(config, inputs):
     def sample(mesh, batch):
-        return sampling.sample(
+        return sampler.sample(
             Transformer(mesh, config, training=False), batch, two_passes=True, keep_logits=True
         )._asdict()
 
     return harness.mesh_program(config, inputs, sample)
 
 
-def sampling_inputs(config, **controls):
-    size, batch = config.train_batch_size, harness.random_batch(config)
-    given = np.where(np.arange(config.image_grid**2) < 6, batch["tokens"], sampling.NOT_GIVEN).astype(np.int32)
-    controls = {"guidance": 2.5, "temperature": 1.0, "top_k": 0, "top_p": 1.0} | controls
-    arrays = {name: np.full(size, x, np.int32 if name == "top_k" else np.float32) for name, x in controls.items()}
-    return {"text": batch["text"], "given": given, "noise": np.arange(size, dtype=np.int32), **arrays}
-
-
 @pytest.mark.parametrize(("kind", "mesh"), [*((kind, None) for kind in KINDS), ("row", "data:2,model:2")])
 def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_primed_image(kind, mesh, monkeypatch):
     monkeypatch.setattr(cache, "PAGE", 4)  # 21 positions: the text fills more than a page, and the last is part full
     config = harness.dalle_config(attention=kind, mesh_shape=mesh, qk_norm=kind == "conv")
-    inputs = sampling_inputs(config)
-    program = sampler(config, inputs)
+    inputs = harness.sampling_inputs(config)
+    program = sampler_program(config, inputs)
     weights, found = program.shake(), program(inputs)
     weights["dalle/output/text"] = np.zeros([16, 256])  # sampling has no use for it
 
@@ -110,7 +122,8 @@ def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_prime
     )
     np.testing.assert_array_equal(tokens[:, :6], inputs["given"][:, :6])
     np.testing.assert_allclose(found["logits"], without + 2.5 * (with_caption - without), atol=3e-4)
-    evidence = reference.log_softmax(with_caption) - reference.log_softmax(without)
+    likely = reference.log_softmax(with_caption)
+    evidence = likely + np.minimum(likely - reference.log_softmax(without), 1)
     np.testing.assert_allclose(
         found["score"], np.take_along_axis(evidence, tokens[..., None], -1).sum((1, 2)), atol=1e-3
     )
@@ -118,11 +131,11 @@ def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_prime
 
 def test_draws_follow_the_distribution_that_temperature_top_k_and_top_p_describe():
     config = harness.dalle_config(train_batch_size=4096, image_grid=1, n_layers=1, image_vocab_size=8)
-    same = {"text": np.zeros([4096, 5], np.int32), "given": np.full([4096, 1], sampling.NOT_GIVEN, np.int32)}
-    program = sampler(config, sampling_inputs(config) | same)
+    same = {"text": np.zeros([4096, 5], np.int32), "given": np.full([4096, 1], NOT_GIVEN, np.int32)}
+    program = sampler_program(config, harness.sampling_inputs(config) | same)
     program.shake()
     for temperature, top_k, top_p in [(1, 0, 1), (2, 0, 1), (1, 3, 1), (3, 0, 0.6), (3, 4, 0.7), (0, 0, 1), (1, 99, 1)]:
-        found = program(sampling_inputs(config, temperature=temperature, top_k=top_k, top_p=top_p) | same)
+        found = program(harness.sampling_inputs(config, temperature=temperature, top_k=top_k, top_p=top_p) | same)
         logits = found["logits"][0, 0].astype(float)
         order = np.argsort(-logits)[: top_k or None]
         p = np.exp(reference.log_softmax(logits[order] / max(temperature, 1e-9)))
@@ -132,6 +145,23 @@ def test_draws_follow_the_distribution_that_temperature_top_k_and_top_p_describe
         shares = np.bincount(found["tokens"][:, 0], minlength=8) / 4096
         np.testing.assert_allclose(shares, expected, atol=0.025)
         assert not shares[expected == 0].any()
+
+
+def test_guidance_raises_no_implausible_code_and_rules_none_out():
+    config = harness.dalle_config(train_batch_size=8192, image_grid=1, n_layers=1, image_vocab_size=16)
+    same = {"text": np.zeros([8192, 5], np.int32), "given": np.full([8192, 1], NOT_GIVEN, np.int32)}
+    program = sampler_program(config, harness.sampling_inputs(config) | same)
+    program.shake()
+    untold, told = (
+        reference.log_softmax(program(harness.sampling_inputs(config, guidance=x) | same)["logits"][0, 0])
+        for x in (0, 1)
+    )
+    guided, plausible = untold + 2 * (told - untold), told >= told.max() + np.log(0.6)
+    assert (guided > told + 0.5)[~plausible].any()
+    expected = np.exp(reference.log_softmax(np.where(plausible, guided, np.minimum(guided, told))))
+    assert expected[~plausible].sum() > 0.05
+    tokens = program(harness.sampling_inputs(config, guidance=2, plausibility=0.6) | same)["tokens"]
+    np.testing.assert_allclose(np.bincount(tokens[:, 0], minlength=16) / 8192, expected, atol=0.015)
 
 
 def test_caption_dropout_blanks_whole_captions_at_its_rate():
@@ -151,3 +181,47 @@ def test_caption_dropout_blanks_whole_captions_at_its_rate():
     assert blank.mean() == pytest.approx(0.25, abs=0.03)
     np.testing.assert_array_equal(found["True"][~blank], inputs["text"][~blank])
     np.testing.assert_array_equal(found["False"], inputs["text"])
+
+
+def test_caption_noise_adds_tokens_on_all_sides_and_keeps_the_caption_in_order():
+    own, padding = [997, 998, 999], 1000
+    text = np.array([[*own, *[padding] * 9]] * 2000 + [[*own * 4]], np.int32)
+    noisy = harness.evaluate_tf(
+        lambda: augmentation.insert_tokens(tf.constant(text), noise.derive(0, tf.range(2001)), 0.25, 256, padding)
+    )
+    assert (noisy[-1] == text[-1]).all()  # no room
+    noisy = noisy[:-1][np.isin(noisy[:-1], own).sum(1) == 3]
+    assert len(noisy) > 1980 and (noisy[np.isin(noisy, own)].reshape(-1, 3) == own).all()
+    assert (np.diff((noisy == padding).astype(int)) >= 0).all()
+    lengths, first, last = (noisy != padding).sum(1), (noisy == 997).argmax(1), (noisy == 999).argmax(1)
+    assert (lengths > 3).mean() == pytest.approx(0.25, abs=0.03)
+    assert first.max() == (lengths - 1 - last).max() == augmentation.MOST_INSERTED and (last - first).max() > 4
+
+
+def test_token_noise_replaces_a_share_that_varies_between_images_with_any_code():
+    tokens = np.full([2000, 400], -1, np.int32)
+    noisy = harness.evaluate_tf(
+        lambda: augmentation.replace_tokens(tf.constant(tokens), noise.derive(0, tf.range(2000)), 0.6, 10)
+    )
+    shares = (noisy != tokens).mean(1)
+    np.testing.assert_allclose(np.quantile(shares, [0.1, 0.5, 0.9]), [0.06, 0.3, 0.54], atol=0.02)
+    np.testing.assert_allclose(np.bincount(noisy[noisy != tokens]) / (noisy != tokens).sum(), [0.1] * 10, atol=0.005)
+
+
+def test_token_noise_changes_what_training_reads_and_neither_its_targets_nor_an_evaluation():
+    config = harness.dalle_config(token_noise=1.0)
+    batch = harness.random_batch(config)
+    inputs = batch | {"weight": np.ones(4, np.float32), "noise": np.arange(4, dtype=np.int32)}
+
+    def losses(mesh, batch):
+        models = {name: Transformer(mesh, config, training=name == "training") for name in ("training", "evaluation")}
+        found = {name: model.loss(model.prepare(batch))[1]["image_loss"] / 4 for name, model in models.items()}
+        keys = noise.Noise(batch["noise"]).rows("image_tokens")
+        return found | {"read": kernels.apply(models["training"]._replace_tokens, [batch["tokens"], keys])}
+
+    program = harness.mesh_program(config, inputs, losses)
+    weights, found = program.shake(), program(inputs)
+    assert (found["read"] != batch["tokens"]).any()
+    for name, read in {"training": found["read"], "evaluation": batch["tokens"]}.items():
+        log_p = reference.log_softmax(reference.transformer_logits(config, weights, batch["text"], read)[1])
+        assert found[name] == pytest.approx(-np.take_along_axis(log_p, batch["tokens"][..., None], -1).mean(), rel=1e-5)

@@ -6,7 +6,8 @@ import pytest
 import reference_models as reference
 
 from mesh_dalle.compat import mtf, tf
-from mesh_dalle.models import noise, vae
+from mesh_dalle.models import quantizers, vae
+from mesh_dalle.models.ops import noise
 
 NETWORKS = {
     "residual": {"convblocks": [[2, 8, 1], [3, 12]], "usage_weight": 0.1},
@@ -46,7 +47,7 @@ def test_outputs_match_numpy_and_gradients_match_finite_differences(keys):
     def build(mesh, batch):
         model = vae.Vae(mesh, config, training=True)
         found = harness.with_gradients(mesh, model.loss(model.prepare(batch))[0])
-        logits, tokens = model.logits(batch["image"]), model.encode(batch["image"])
+        logits, tokens = model.latents(batch["image"]), model.encode(batch["image"])
         keys = noise.Noise(batch["noise"]).rows("gumbel", logits.shape.dims[1:-1])
         return found | {"logits": logits, "tokens": tokens, "pixels": model.decode(tokens), "keys": keys}
 
@@ -66,6 +67,41 @@ def test_outputs_match_numpy_and_gradients_match_finite_differences(keys):
     reference.assert_gradients_match_differences(loss, weights, found)
 
 
+@pytest.mark.parametrize(("codes", "levels"), [(32, [8, 4]), (1024, [8, 8, 4, 4])])
+def test_fsq_tokens_are_the_rounded_channels_and_the_gradient_passes_the_rounding(codes, levels):
+    config = harness.vae_config(quantizer="fsq", num_tokens=codes, mesh_shape="data:2")
+    inputs = inputs_of(config)
+
+    def build(mesh, batch):
+        model = vae.Vae(mesh, config, training=True)
+        found, tokens = harness.with_gradients(mesh, model.loss(model.prepare(batch))[0]), model.encode(batch["image"])
+        return found | {"tokens": tokens, "pixels": model.decode(tokens)}
+
+    program = harness.mesh_program(config, inputs, build)
+    weights, found = program.shake(), program(inputs)
+    exact = reference.Vae(config, weights).unrounded_digits(inputs["image"], levels)
+    digits = np.stack(np.unravel_index(found["tokens"], levels, order="F"), -1)
+    np.testing.assert_array_equal(digits, exact.round())
+    assert len(np.unique(found["tokens"])) > 4
+    drawn = reference.Vae(config, weights).from_digits(digits, levels)
+    np.testing.assert_allclose(found["pixels"], 255 * drawn.clip(0, 1), atol=0.51)
+
+    def loss(weights):
+        model = reference.Vae(config, weights)
+        moved = digits + model.unrounded_digits(inputs["image"], levels) - exact
+        return np.mean((model.from_digits(moved, levels) - inputs["image"] / 255) ** 2)
+
+    assert found["loss"] == pytest.approx(loss(weights), rel=1e-4)
+    reference.assert_gradients_match_differences(loss, weights, found)
+
+
+def test_saturated_fsq_channels_give_the_first_and_the_last_token():
+    inputs = {"latents": np.float32([-1e9, 1e9, -20, 20]).reshape(4, 1, 1, 1).repeat(3, 3)}
+    fsq = quantizers.Fsq(None, [8, 4, 2], 8, tf.float32)
+    program = harness.mesh_program(harness.vae_config(), inputs, lambda _, batch: {"x": fsq.tokens(batch["latents"])})
+    assert program(inputs)["x"].ravel().tolist() == [0, 63, 0, 63]
+
+
 def test_straight_through_codes_are_one_hot_draws_with_the_soft_gradient():
     config, probabilities = harness.vae_config(), np.array([0.5, 0.3, 0.15, 0.05], np.float32)
     logits = np.broadcast_to(np.log(probabilities), [4, 32, 32, 4])
@@ -77,7 +113,7 @@ def test_straight_through_codes_are_one_hot_draws_with_the_soft_gradient():
     def build(mesh, batch):
         found = {}
         for name, hard in (("hard", True), ("soft", False)):
-            found[name] = vae.gumbel_softmax(
+            found[name] = quantizers.gumbel_softmax(
                 batch["logits"], noise.Noise(batch["noise"]), batch["temperature"], hard=hard
             )
             (found[f"d_{name}"],) = mtf.gradients([found[name]], [batch["logits"]], [batch["dy"]])
@@ -93,7 +129,7 @@ def test_straight_through_codes_are_one_hot_draws_with_the_soft_gradient():
 def test_the_kl_term_is_zero_for_uniform_logits_and_ln_k_for_one_hot_ones():
     logits = np.array([[3.0] * 50, [1e4] + [0.0] * 49], np.float32)
     np.testing.assert_allclose(
-        harness.evaluate_tf(lambda: vae.kl_from_uniform(tf.constant(logits))), [0, math.log(50)], atol=1e-6
+        harness.evaluate_tf(lambda: quantizers.kl_from_uniform(tf.constant(logits))), [0, math.log(50)], atol=1e-6
     )
 
 
@@ -119,3 +155,31 @@ def test_noise_is_uniform_and_unrelated_between_steps_rows_and_columns():
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
     assert abs(np.corrcoef(first.T) - np.eye(512)).max() < 0.3  # no two columns move together
+
+
+def test_each_adversary_learns_only_from_its_own_loss_and_only_once_it_has_started():
+    def gradients(started, **keys):
+        config = harness.vae_config(**{"discriminator_channels": 4, "usage_weight": 0} | keys)
+        scalars = {"temperature": np.float32(1), "adversarial": np.float32(started)}
+        inputs = (
+            harness.random_batch(config)
+            | scalars
+            | {"weight": np.ones(4, np.float32), "noise": np.arange(4, dtype=np.int32)}
+        )
+
+        def loss(mesh, batch):
+            model = vae.Vae(mesh, config, training=True)
+            return harness.with_gradients(mesh, model.loss(model.prepare(batch))[0])
+
+        found = harness.mesh_program(config, inputs, loss)(inputs)
+        return [
+            np.concatenate([np.ravel(x) for name, x in found.items() if name.startswith(s)] or [[]])
+            for s in ("vae", "disc")
+        ]
+
+    (plain, _), (waiting, idle) = gradients(1), gradients(0, discriminator_weight=1)
+    (once, first), (twice, second) = gradients(1, discriminator_weight=1), gradients(1, discriminator_weight=2)
+    assert not idle.any() and first.any() and abs(once - plain).max() > 1e-3
+    np.testing.assert_allclose(waiting, plain, atol=1e-6)
+    np.testing.assert_allclose(twice - plain, 2 * (once - plain), atol=1e-5)
+    np.testing.assert_allclose(first, second, atol=1e-6)

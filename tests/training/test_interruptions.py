@@ -10,36 +10,42 @@ import sys
 import threading
 
 import harness
+import pretrained
 import pytest
 import shapes
 from shapes import attempt, refusal, run
 
 from mesh_dalle.compat import tf
-from mesh_dalle.training import checkpoints, hooks, optimizer, signals
+from mesh_dalle.engines.estimator import hooks
+from mesh_dalle.engines.estimator.totals import Totals
+from mesh_dalle.runs import checkpoints
+from mesh_dalle.steps import optimizer
+from mesh_dalle.training import signals
 
-# The trainer, which signals itself after a given step or when a save has written its data but not yet its index.
+# The trainer, which signals itself at a given step or when a save has written its data but not yet its index.
 TRAINER = """
 import os, sys
 from mesh_dalle.cli.main import main
-from mesh_dalle.compat import tf
-from mesh_dalle.training import hooks
+from mesh_dalle.runs import checkpoints
+from mesh_dalle.training.loop import TrainingLoop
 
 number, moment, step = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-before_run, save = hooks.TrainingLoop.before_run, tf.train.Saver.save
+needs_pause, keep_only = TrainingLoop.needs_pause, checkpoints.keep_only
 
-def signalling_before_run(self, context):
-    before_run(self, context)
-    if moment == "step" and self._state.step == step:
+def signalling_step(self, current):
+    if moment == "step" and current == step:
         os.kill(os.getpid(), number)
+    return needs_pause(self, current)
 
-def signalling_save(self, session, prefix, **options):
-    save(self, session, prefix, **options)
-    if moment == "save" and prefix.endswith(f"-{step}"):
+def signalling_save(folder, steps):
+    if moment == "save" and step in steps:
+        prefix = checkpoints.Checkpoint(folder, step).prefix
         os.makedirs(f"{prefix}_temp")
         os.rename(f"{prefix}.index", f"{prefix}_temp/part-00000-of-00001.index")
         os.kill(os.getpid(), number)
+    keep_only(folder, steps)
 
-hooks.TrainingLoop.before_run, tf.train.Saver.save = signalling_before_run, signalling_save
+TrainingLoop.needs_pause, checkpoints.keep_only = signalling_step, signalling_save
 sys.exit(main(sys.argv[4:]))
 """
 SCHEDULE = {"train_steps": 40, "steps_per_checkpoint": 6, "max_checkpoints": 2, "ema_decay": 0.9, "warmup_steps": 8}
@@ -50,16 +56,30 @@ def signalled(number, moment, step, command):
     return subprocess.run([str(word) for word in words], capture_output=True, text=True)
 
 
-def noisy(project, kind, folder):
+def noisy(project, kind, folder, engine="estimator", **keys):
     crops = {"dataset": {"train_path": project.dataset, "random_crop": 0.8, "random_flip": True}}
-    return project.command(kind, folder, **SCHEDULE, **(crops if kind == "vae" else harness.NOISY))
+    return [
+        *project.command(kind, folder, **SCHEDULE, **(crops if kind == "vae" else harness.NOISY), **keys),
+        "--engine",
+        engine,
+    ]
 
 
+@pytest.mark.usefixtures("every_core")
 @pytest.mark.parametrize(("kind", "polite"), [("vae", signal.SIGINT), ("dalle", signal.SIGTERM)])
-def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_path, kind, polite):
-    run(*noisy(project, kind, tmp_path / "unbroken"))
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_path, kind, polite, engine):
+    has_encoder = sys.version_info >= (3, 12)  # so that the two stacks try both kinds of transformer between them
+    keys = (
+        {"text_encoder": pretrained.write_t5(tmp_path / "t5", project.dataset), "caption_noise": 0.5}
+        if has_encoder
+        else {}
+    )
+    if kind == "vae":
+        keys = harness.SHARP | {"perceptual_model": pretrained.write_resnet(tmp_path / "resnet")}
+        keys |= {"quantizer": "fsq", "usage_weight": 0} if engine == "xla" else {}
+    assert signalled(0, "never", 0, noisy(project, kind, tmp_path / "unbroken", engine, **keys)).returncode == 0
     folder, rng = tmp_path / "killed", random.Random(kind)
-    command = noisy(project, kind, folder)
+    command = noisy(project, kind, folder, engine, **keys)
 
     assert signalled(signal.SIGKILL, "step", rng.randrange(7, 12), command).returncode == -signal.SIGKILL
     with (folder / "metrics.jsonl").open("a") as file:
@@ -71,7 +91,8 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_identical(project, tmp_pa
     step = rng.randrange(25, 29)
     asked = signalled(polite, "step", step, command)
     assert asked.returncode == 75 and "from step 12" in asked.stderr and "Traceback" not in asked.stderr
-    assert f"from step {step + 1}" in run(*command).err
+    last = signalled(0, "never", 0, command)
+    assert last.returncode == 0 and f"from step {step}" in last.stderr
 
     harness.assert_same_variables(shapes.variables(folder), shapes.variables(tmp_path / "unbroken"))
     assert shapes.logged(folder) == list(range(2, 41, 2))
@@ -108,8 +129,10 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(project, tmp_pa
             content[:999] + (bytes([content[999] ^ 1]) + content[1000:] if damage == "flipped bit" else b"")
         )
 
+    left = {file.name: file.read_bytes() for file in (tmp_path / "run").glob("model.ckpt-4.*")}
     said = run(*command).err
     assert "step 4 in" in said and "damaged" in said and "from step 2" in said
+    assert shapes.files(tmp_path / "run" / "damaged-1") == left
     harness.assert_same_variables(shapes.variables(tmp_path / "run"), expected)
     assert shapes.logged(tmp_path / "run") == [2, 4]
 
@@ -118,23 +141,24 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_again_in_silence(pro
     command = project.command("vae", tmp_path / "run")
     run(*command)
     (tmp_path / "run" / "model.ckpt-4.index").write_bytes(b"")
-    assert "no whole checkpoint" in refusal(*command)
+    before = shapes.files(tmp_path / "run")
+    assert "no whole checkpoint" in refusal(*command) and shapes.files(tmp_path / "run") == before
 
 
-def test_a_full_disk_is_reported_and_costs_no_checkpoint(project, tmp_path, monkeypatch):
-    command, save = (
-        project.command("vae", tmp_path / "run", steps_per_checkpoint=2, max_checkpoints=1),
-        tf.train.Saver.save,
-    )
+def test_a_full_disk_is_reported_and_costs_no_checkpoint(project, tmp_path, monkeypatch, engine):
+    command = [*project.command("vae", tmp_path / "run", steps_per_checkpoint=2, max_checkpoints=1), "--engine", engine]
+    owner, name = (tf.train.Saver, "save") if engine == "estimator" else (tf.raw_ops, "SaveV2")
+    save = getattr(owner, name)
 
-    def save_to_a_full_disk(saver, session, prefix, **options):
-        if prefix.endswith("-4"):
+    def save_to_a_full_disk(*arguments, **options):
+        (prefix,) = (argument for argument in (*arguments, *options.values()) if isinstance(argument, str))
+        if "model.ckpt-4" in prefix:
             (tmp_path / "run" / "model.ckpt-4_temp").mkdir()
             raise tf.errors.ResourceExhaustedError(None, None, f"{prefix}; {errno.errorcode[errno.ENOSPC]}")
-        save(saver, session, prefix, **options)
+        return save(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tf.train.Saver, "save", save_to_a_full_disk)
+        patch.setattr(owner, name, save_to_a_full_disk)
         result = attempt(*command)
     assert result.status == 1 and "Could not save step 4" in result.err and "Free some space" in result.err
     assert "from step 2" in run(*command).err
@@ -142,34 +166,55 @@ def test_a_full_disk_is_reported_and_costs_no_checkpoint(project, tmp_path, monk
 
 
 @pytest.mark.parametrize("kind", ["vae", "dalle"])
-def test_divergence_stops_the_run_and_replaces_no_checkpoint(project, tmp_path, kind):
+def test_divergence_stops_the_run_and_replaces_no_checkpoint(project, tmp_path, kind, engine):
     keys = {"steps_per_checkpoint": 1, "max_checkpoints": 1, "lr_decay": "none"}
-    run(*project.command(kind, tmp_path / "run", train_steps=2, **keys))
+    run(*project.command(kind, tmp_path / "run", train_steps=2, **keys), "--engine", engine)
     good = shapes.variables(tmp_path / "run")
-    result = attempt(*project.command(kind, tmp_path / "run", train_steps=40, lr=1e38, weight_decay=100, **keys))
+    command = project.command(kind, tmp_path / "run", train_steps=40, lr=1e38, weight_decay=100, **keys)
+    result = attempt(*command, "--engine", engine)
     assert result.status == 1 and "diverged" in result.err and "step 2 is sound" in result.err
     harness.assert_same_variables(shapes.variables(tmp_path / "run"), good)
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(project, tmp_path, monkeypatch):
+def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(project, tmp_path, monkeypatch, engine):
     apply = optimizer.apply_gradients
     monkeypatch.setattr(optimizer, "apply_gradients", lambda c, g, *a, **k: apply(c, [g[0] * 1e30, *g[1:]], *a, **k))
-    result = attempt(*project.command("vae", tmp_path / "run", steps_per_checkpoint=1))
+    result = attempt(*project.command("vae", tmp_path / "run", steps_per_checkpoint=1), "--engine", engine)
     assert result.status == 1 and "diverged after step 0" in result.err
     assert not checkpoints.steps_in(str(tmp_path / "run"))
 
 
 def test_when_the_workers_restart_the_data_goes_back_with_the_weights(project, tmp_path, monkeypatch):
     run(*noisy(project, "vae", tmp_path / "unbroken"))
-    before_run, lost = hooks.TrainingLoop.before_run, []
+    after_run, lost = hooks.LoopHook.after_run, []
 
-    def lose_the_workers_once(self, context):
-        if self._state.step == 9 and not lost:
+    def lose_the_workers_once(self, *arguments):
+        if self._loop.step == 9 and not lost:
             lost.append(True)
             raise tf.errors.UnavailableError(None, None, "Socket closed")
-        before_run(self, context)
+        after_run(self, *arguments)
 
-    monkeypatch.setattr(hooks.TrainingLoop, "before_run", lose_the_workers_once)
+    monkeypatch.setattr(hooks.LoopHook, "after_run", lose_the_workers_once)
     assert "carrying on from step 6" in run(*noisy(project, "vae", tmp_path / "run")).err
     harness.assert_same_variables(shapes.variables(tmp_path / "run"), shapes.variables(tmp_path / "unbroken"))
     assert [json.loads(line)["step"] for line in (tmp_path / "run" / "metrics.jsonl").open()] == list(range(2, 41, 2))
+
+
+def test_host_calls_that_never_arrive_end_the_run(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(hooks, "HOST_CALL_SECONDS", 0)
+    add = Totals.add
+    monkeypatch.setattr(Totals, "add", lambda self, vector: add(self, vector * 0))
+    result = attempt(*project.command("vae", tmp_path / "run"))
+    assert result.status == 1 and "did not reach the host" in result.err and "2 times" in result.err
+
+
+def test_workers_that_keep_restarting_end_the_run(project, tmp_path, monkeypatch):
+    after_run = hooks.LoopHook.after_run
+
+    def lose_the_workers(self, *arguments):
+        after_run(self, *arguments)
+        raise tf.errors.UnavailableError(None, None, "Socket closed")
+
+    monkeypatch.setattr(hooks.LoopHook, "after_run", lose_the_workers)
+    result = attempt(*project.command("vae", tmp_path / "run", train_steps=40, steps_per_checkpoint=1))
+    assert result.status == 1 and "5 times. The same command carries on from step 5" in result.err

@@ -11,7 +11,10 @@ import shapes
 from shapes import refusal, run
 
 import mesh_dalle
-from mesh_dalle.training import hooks, stored
+from mesh_dalle.compat import tf
+from mesh_dalle.runs.stored_model import StoredModel
+from mesh_dalle.steps import optimizer
+from mesh_dalle.training.reporting import Reporter
 
 
 @pytest.fixture
@@ -87,7 +90,7 @@ def test_a_run_keeps_its_vae_when_the_vaes_own_run_goes_on_or_goes(project, tmp_
     assert "keeps to its own copy" in said and "Encoding" not in said
     shutil.rmtree(vae)
     assert "own copy" in run(*project.command("dalle", dalle, vae_model=vae, train_steps=6)).err
-    assert stored.StoredModel.open(str(dalle)).vae.fingerprint == stored.StoredModel.open(str(project.vae)).fingerprint
+    assert StoredModel.open(str(dalle)).vae.fingerprint == StoredModel.open(str(project.vae)).fingerprint
 
 
 def test_a_later_format_is_refused(resumable, tmp_path):
@@ -99,7 +102,7 @@ def test_a_later_format_is_refused(resumable, tmp_path):
 def test_a_second_trainer_on_a_live_run_is_refused(project, tmp_path, monkeypatch):
     command, messages = project.command("vae", tmp_path / "run"), []
     with monkeypatch.context() as patch:
-        patch.setattr(hooks.TrainingLoop, "_log", lambda *_: messages.append(refusal(*command, "--new", "--yes")))
+        patch.setattr(Reporter, "_write_line", lambda *_: messages.append(refusal(*command, "--new", "--yes")))
         run(*command)
     assert len(messages) == 2 and all("Another trainer is running" in message for message in messages)
 
@@ -135,16 +138,48 @@ def test_new_deletes_only_a_run(project, tmp_path):
     assert "is an export" in attempt_new(tmp_path / "export")
     folder = shutil.copytree(project.vae, tmp_path / "run")
     assert "which this run needs" in attempt_new(folder, init_from=folder)
+    shutil.copytree(project.vae, folder / "vae")
+    assert "Move it out first" in attempt_new(folder)
+
+
+def test_new_leaves_the_users_files_in_place(project, tmp_path):
+    folder = shutil.copytree(project.dalle, tmp_path / "run")
     shutil.copytree(project.source.parent, folder / "photos")
-    assert "training did not write" in attempt_new(folder)
+    for name in ("notes.md", "vae/notes.md", "model.ckpt-400.txt", "metrics.jsonl.bak"):
+        (folder / name).write_text("mine")
+    command = project.command("dalle", folder / "mine", model_path=folder)
+    theirs = {
+        name: x for name, x in shapes.files(folder).items() if x == b"mine" or name.startswith(("photos", "mine"))
+    }
+    run(*command, "--new", "--yes")
+    assert len(theirs) > 50 and theirs.items() <= shapes.files(folder).items()
+    assert shapes.logged(folder) == [2, 4] and not list(folder.glob("model.ckpt-400.[id]*"))
+    assert len(list(folder.glob("events.*"))) == 1 and not (folder / "evaluations.jsonl").exists()
+    run("train-dalle", "--model", folder / "config.json", "--set", "n_heads=4", "--new", "--yes")
+
+
+def test_new_deletes_nothing_until_a_step_has_worked(project, tmp_path, monkeypatch, engine):
+    def out_of_memory(*_, **__):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+    folder = shutil.copytree(project.dalle, tmp_path / "run")
+    before, command = shapes.files(folder), [*project.command("dalle", folder), "--new", "--yes", "--engine", engine]
+    (tmp_path / "file").touch()
+    assert "Set token_cache" in refusal(*command, "--set", f"token_cache={tmp_path / 'file'}")
+    monkeypatch.setattr(optimizer, "apply_gradients", out_of_memory)
+    result = shapes.attempt(*command)
+    assert result.status == 1 and "OOM" in result.err and shapes.files(folder) == before
 
 
 @pytest.mark.parametrize("kind", ["vae", "dalle"])
-def test_init_from_starts_at_step_0_with_the_weights_and_a_fresh_optimizer(project, tmp_path, kind):
+def test_init_from_starts_at_step_0_with_the_weights_and_a_fresh_optimizer(project, tmp_path, kind, engine):
     source = getattr(project, kind)
     before = shapes.files(source)
-    run(*project.command(kind, tmp_path / "run", init_from=source, train_steps=1, lr=1e-6))
-    found, weights = shapes.variables(tmp_path / "run"), dict(stored.StoredModel.open(str(source)).checkpoint.weights())
+    run(*project.command(kind, tmp_path / "run", init_from=source, train_steps=1, lr=1e-6), "--engine", engine)
+    found, weights = (
+        shapes.variables(tmp_path / "run"),
+        dict(StoredModel.open(str(source)).checkpoint.weights()),
+    )
     assert found["global_step"] == 1 and shapes.files(source) == before
     harness.assert_same_variables({name: found[name] for name in weights}, weights, 2e-6)
     for name in weights:  # after exactly one update, both of Adam's moments come from the same gradient

@@ -15,7 +15,7 @@ from PIL import Image
 from shapes import refusal, run
 
 import mesh_dalle
-from mesh_dalle import bundle, storage
+from mesh_dalle import bundle
 from mesh_dalle.compat import tf
 from mesh_dalle.datasets import records
 from mesh_dalle.datasets.tokenizer import Tokenizer
@@ -58,9 +58,20 @@ def test_a_finished_run_exits_and_a_longer_one_goes_on_with_evaluations(project,
 
 def test_the_device_and_the_time_left_are_told_long_before_the_first_log_line(project, tmp_path):
     said = run(*project.command("vae", tmp_path / "run", train_steps=7, iterations=100)).err
-    assert "on the CPU" in said and "n_layers=3" in said
+    assert "on the CPU" in said and "--model dalle_small" in said
     assert re.findall(r"^step (\d)/7 .* left$", said, re.MULTILINE) == ["5", "7"]
     assert shapes.logged(tmp_path / "run") == [7]
+
+
+def test_a_trainer_counts_and_pays_for_text_logits_only_as_far_as_the_longest_caption(project, tmp_path, monkeypatch):
+    def first_line(name):
+        run(*project.command("dalle", tmp_path / name, text_seq_len=40, train_steps=2))
+        return [shapes.logged(tmp_path / name, key)[0] for key in ("loss", "model_flops_per_second", "step_seconds")]
+
+    loss, rate, seconds = first_line("cut")
+    monkeypatch.setattr("mesh_dalle.training.token_cache.longest_caption", lambda split: None)
+    whole_loss, whole_rate, whole_seconds = first_line("whole")
+    assert loss == pytest.approx(whole_loss, rel=1e-5) and rate * seconds < 0.95 * whole_rate * whole_seconds
 
 
 def test_straight_through_training_keeps_its_codes_by_default_and_a_collapse_is_reported(tmp_path):
@@ -95,21 +106,6 @@ def test_a_checkpoint_resumes_and_samples_on_another_mesh(project, tmp_path):
 
 def test_an_unused_mesh_axis_is_reported(project, tmp_path):
     assert "1 of 2 devices are wasted" in run(*project.command("vae", tmp_path / "run", mesh_shape="model:2")).err
-
-
-def test_runs_and_datasets_may_live_behind_a_url(project, tmp_path):
-    root = f"ram://{tmp_path.name}"
-    for file in project.dataset.glob("*.*"):
-        storage.write_bytes(f"{root}/dataset/{file.name}", file.read_bytes())
-    dataset = {"train_path": f"{root}/dataset"}
-    run(*project.command("vae", tmp_path / "vae", model_path=f"{root}/vae", dataset=dataset))
-    for steps in (2, 4):
-        keys = {"model_path": f"{root}/dalle", "vae_model": f"{root}/vae", "train_steps": steps, "max_checkpoints": 1}
-        run(*project.command("dalle", tmp_path / "dalle", dataset=dataset, **keys))
-    run("sample", f"{root}/dalle", "--prompt", "red", "--out", f"{root}/samples")
-    assert storage.read_bytes(f"{root}/dalle/metrics.jsonl").count(b"\n") == 2
-    assert [name for name in storage.names(f"{root}/dalle") if name.endswith("index")] == ["model.ckpt-4.index"]
-    assert "grid.png" in storage.names(f"{root}/samples")
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated"])

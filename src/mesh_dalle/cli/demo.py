@@ -9,13 +9,16 @@ from mesh_dalle import bundle
 from mesh_dalle.cli import options
 from mesh_dalle.cli.main import run_command
 from mesh_dalle.console import say
+from mesh_dalle.errors import UserError
 
-_ON_THE_SHEET = 36
+_ON_THE_SHEET = 24
+_GUIDED = ("--guidance", "3", "--best-of", "4")  # about one single draw in a hundred goes astray
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", default="demo", metavar="DIR", help="default: %(default)s")
     options.add_overrides(parser, "train_steps=100, for both models")
+    options.add_devices(parser, many_hosts=False)
 
 
 def _step(*command: object) -> None:
@@ -24,24 +27,43 @@ def _step(*command: object) -> None:
     run_command(words)
 
 
+def _beside_the_real_ones(rows: list[dict[str, str]], samples: Path) -> bytes:
+    import numpy as np
+    from PIL import Image
+
+    from mesh_dalle.datasets.build.images import load_image
+    from mesh_dalle.inference.picture_folder import LIST_FILE
+    from mesh_dalle.sheets import paired_sheet, png_bytes
+
+    listed = (samples / LIST_FILE).read_bytes().splitlines()[-len(rows) :]
+    made = [np.atleast_3d(Image.open(samples / json.loads(line)["file"])) for line in listed]
+    real = [load_image(str(bundle.EMOJI_CAPTIONS.parent / row["image_path"]), len(made[0])) for row in rows]
+    return png_bytes(paired_sheet(real, made, [row["caption"] for row in rows]))
+
+
 def run(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser().absolute()
     dataset, vae, dalle, sheet = (out / name for name in ("dataset", "vae", "dalle", "samples.png"))
+    devices = options.device_flags(args)
+    if options.engine_of(args).processes.count > 1:  # which also refuses what cannot work, before anything is built
+        raise UserError("The demo runs on one host. On this slice, use train-vae and train-dalle with gs:// paths.")
 
     def train(model_type: str, *settings: str) -> None:
         words = [
             word for setting in (f"dataset.train_path={dataset}", *settings, *args.set) for word in ("--set", setting)
         ]
-        _step(f"train-{model_type}", "--model", f"{model_type}_demo", *words)
+        _step(f"train-{model_type}", "--model", f"{model_type}_demo", *words, *devices)
 
     _step("build-dataset", bundle.EMOJI_CAPTIONS, "--out", dataset, "--image-size", 32, "--eval-fraction", 0)
     train("vae", f"model_path={vae}")
     train("dalle", f"model_path={dalle}", f"vae_model={vae}")
-    captions = [json.loads(line)["caption"] for line in bundle.EMOJI_CAPTIONS.read_bytes().splitlines()]
-    chosen = captions[:: len(captions) // _ON_THE_SHEET][:_ON_THE_SHEET]
+    rows = [json.loads(line) for line in bundle.EMOJI_CAPTIONS.read_bytes().splitlines()]
+    chosen = rows[:: len(rows) // _ON_THE_SHEET][:_ON_THE_SHEET]
     prompts = out / "prompts.txt"
-    prompts.write_text("\n".join(chosen) + "\n", "utf-8")
-    _step("sample", dalle, "--prompts", prompts, "--out", out / "samples")
-    sheet.write_bytes((out / "samples" / "grid.png").read_bytes())
+    prompts.write_text("".join(f"{row['caption']}\n" for row in chosen), "utf-8")
+    _step("sample", dalle, "--prompts", prompts, *_GUIDED, "--out", out / "samples", *devices)
+    sheet.write_bytes(_beside_the_real_ones(chosen, out / "samples"))
     say(f"\nOpen {sheet}. The model was trained on these captions, so it shows recall, not generalisation.")
-    options.suggest("Next", "mesh-dalle", "sample", str(dalle), "--prompt", chosen[0], "--out", "samples")
+    options.suggest(
+        "Next", "mesh-dalle", "sample", str(dalle), "--prompt", chosen[0]["caption"], *_GUIDED, "--out", "samples"
+    )

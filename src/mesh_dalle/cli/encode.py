@@ -12,14 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config, cluster = options.config_of(args, "dalle"), options.cluster_of(args)
+    config, engine = options.config_of(args, "dalle"), options.engine_of(args)
     from mesh_dalle.compat import short_errors
-    from mesh_dalle.training import runs, signals, stored, token_cache
+    from mesh_dalle.runs import folders, stored_model
+    from mesh_dalle.training import signals, token_cache
     from mesh_dalle.training.inputs import find_inputs
 
     with short_errors(), signals.stop_requests():
-        resumed = runs.resumable(stored.checkpoint_folder(config.model_path))
-        splits = token_cache.cached_tokens(find_inputs(config, cluster, resumed), cluster)
+        resumed = folders.resumable(stored_model.checkpoint_folder(config.model_path), engine.processes)
+        splits = token_cache.cached_tokens(find_inputs(config, engine, resumed), engine)
     for split in splits.present:
         say(f"{split.folder} holds the tokens of {split.records:,} {split.name} images.")
     overrides = [word for override in args.set for word in ("--set", override)]

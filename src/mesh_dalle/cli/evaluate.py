@@ -2,10 +2,14 @@
 
 import argparse
 import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
 
 from mesh_dalle import storage
 from mesh_dalle.cli import options
 from mesh_dalle.config.loading import parse_overrides
+from mesh_dalle.config.quality import Quality
 from mesh_dalle.console import say
 from mesh_dalle.errors import UserError
 
@@ -18,25 +22,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options.add_overrides(parser, "dataset.eval_path=DIR")
     options.add_devices(parser)
+    add = parser.add_argument_group("the pictures' quality", "The flags after --quality imply it.").add_argument
+    add("--quality", action="store_true", help="have pretrained models judge the pictures; needs the extra `quality`")
+    add("--samples", type=int, metavar="N", help=f"pictures of each kind to judge (default: {Quality.samples:,})")
+    add("--guidance", type=float, nargs="+", action="extend", metavar="G", help="a row for each (default: 1)")
+    add("--seed", type=int, metavar="S", help=f"for the samples (default: {Quality.seed})")
+    add("--feature-judge", metavar="MODEL", help=f"a name or folder (default: {Quality.feature_judge})")
+    add("--prompt-judge", metavar="MODEL", help=f"a name or folder (default: {Quality.prompt_judge})")
+
+
+def _lines(figures: Mapping[str, Any]) -> list[str]:
+    width = max(21, *(len(name) + 2 for name in figures))
+    return [f"{name:<{width}}{_cell(value)}" for name, value in figures.items()]
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _table(quality: Mapping[str, Any]) -> list[str]:
+    cells = [list(quality["rows"][0]), *([_cell(value) for value in row.values()] for row in quality["rows"])]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    facts = {name: value for name, value in quality.items() if name != "rows"}
+    return ["", *_lines(facts), "", *("  ".join(map(str.rjust, row, widths)) for row in cells)]
 
 
 def run(args: argparse.Namespace) -> None:
     if args.batches is not None and args.batches < 1:
         raise UserError(f"--batches is {args.batches}, but must be 1 or more.")
-    settings, cluster = parse_overrides(args.set), options.cluster_of(args)
+    given = {field.name: value for field in fields(Quality) if (value := getattr(args, field.name)) is not None}
+    quality = Quality(**given) if args.quality or given else None
+    settings, engine = parse_overrides(args.set), options.engine_of(args)
     from mesh_dalle.compat import short_errors
     from mesh_dalle.inference.evaluation import evaluate
+    from mesh_dalle.runs.stored_model import StoredModel
     from mesh_dalle.sheets import save_if_possible
-    from mesh_dalle.training.stored import StoredModel
 
     with short_errors():
         model = StoredModel.open(args.run)
-        result = evaluate(model, cluster, settings, args.split, args.batches)
+        result = evaluate(model, engine, settings, args.split, args.batches, quality)
+    if not engine.processes.is_first:
+        return
     name = f"evaluation-{result.split}-{model.step}.png"
     sheet = save_if_possible(result.sheet, args.sheet or storage.join(model.folder, name))
-    report = {"split": result.split, "step": model.step, **result.figures}
-    lines = (f"{name:<21}{value:{'.4f' if isinstance(value, float) else ''}}" for name, value in report.items())
-    print(json.dumps(report | {"sheet": sheet}) if args.json else "\n".join(lines))
+    if args.json:
+        print(json.dumps(result.report(sheet)))
+    else:
+        figures = {"split": result.split, "step": result.step, **result.figures}
+        print("\n".join(_lines(figures) + (_table(result.quality) if result.quality else [])))
     if result.split == "train":
         say("These are the images that it was trained on, so the figures show fit, not generalisation.")
     if sheet:

@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mesh_dalle import sheets
+    from mesh_dalle.datasets.build.workspace import SHEET_FILE
     from mesh_dalle.datasets.inspection import inspect_dataset
-    from mesh_dalle.datasets.workspace import SHEET_FILE
 
     folder = storage.absolute(args.dataset)
     found = inspect_dataset(folder)

@@ -4,16 +4,21 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
+from mesh_dalle import library_logs, stack
 from mesh_dalle.console import say
-from mesh_dalle.errors import Failure, Interrupted, UserError
+from mesh_dalle.errors import ending_of
 
 # Each is a module of this package, imported only when it is asked for.
 COMMANDS = {
     "demo": "train both models on 451 emoji and draw a sheet of samples",
     "build-dataset": "turn captioned images into TFRecords",
     "inspect": "verify a dataset and show what it holds",
+    "plan": "tell whether a config fits an accelerator, and what it will cost at least",
     "train-vae": "train the discrete VAE that turns images into tokens",
+    "import-vae": "take a pretrained VQGAN from diffusers, in place of train-vae",
     "encode": "encode a dataset with its VAE ahead of train-dalle",
     "train-dalle": "train the transformer that writes image tokens from text",
     "sample": "draw pictures of prompts",
@@ -23,33 +28,44 @@ COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(stack.versions())
+        parser.exit()
+
+
 def run_command(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="mesh-dalle", description="Train DALL-E-style text-to-image models.")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, help="print the versions of mesh-dalle and its libraries"
+    )
+    verbose: dict[str, Any] = {"action": "store_true", "help": "show TensorFlow's and JAX's own logs"}
+    parser.add_argument("--verbose", **verbose)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if argv and argv[0] == name:
+        if chosen == name:
             module = importlib.import_module(f"mesh_dalle.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
+            command.add_argument("--verbose", default=argparse.SUPPRESS, **verbose)
             command.set_defaults(run_command=module.run)
-    args = parser.parse_args(argv)
-    args.run_command(args)
+    args, others = parser.parse_known_args(argv)
+    if others and not getattr(args, "beam", False):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.beam_flags = others
+    if args.verbose:
+        library_logs.show()
+    with ExitStack() as args.until_done:
+        args.run_command(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         run_command(sys.argv[1:] if argv is None else argv)
-    except Interrupted as stop:
-        say(str(stop))
-        return stop.status
-    except Failure as failure:
-        say(f"error: {failure}")
-        return failure.status
-    except OSError as error:
-        say(f"error: {error}")
-        wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
-        return UserError.status if isinstance(error, wrong_path) else Failure.status
-    except KeyboardInterrupt:
-        say("Interrupted.")
-        return 130
+    except BaseException as error:
+        if not (ending := ending_of(error)):
+            raise
+        say(ending[0])
+        return ending[1]
     return 0

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from mesh_dalle.config.loading import load_config
 from mesh_dalle.config.schema import Config
 from mesh_dalle.console import say
+from mesh_dalle.engines import choice
 from mesh_dalle.errors import UserError
 
 if TYPE_CHECKING:
-    from mesh_dalle.training.cluster import Cluster
+    from mesh_dalle.engines.interface import Engine
 
 
 def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
@@ -27,10 +28,19 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run or an export, or one checkpoint such as RUN/model.ckpt-1000")
 
 
-def add_devices(parser: argparse.ArgumentParser) -> None:
+def add_devices(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--tpu", metavar="NAME", help="local, a TPU's name, or its workers as grpc://HOST:PORT with commas between")
-    add("--gpu_ids", "--gpu-ids", nargs="+", metavar="ID", help="such as device:GPU:0 device:GPU:1 (default: the CPU)")
+    add("--gpu_ids", "--gpu-ids", nargs="+", metavar="ID", help="such as 0 1, or device:GPU:0 (default: the CPU)")
+    default = "xla for --gpu_ids and --tpu local on Python 3.12 or later, and otherwise estimator"
+    parser.add_argument("--engine", choices=choice.ENGINES, help=f"what runs the model (default: {default})")
+    parser.set_defaults(coordinator=None, processes=None, process_id=None)
+    if many_hosts:
+        summary = "Run the command on each. The hosts of a TPU slice find each other without these."
+        add = parser.add_argument_group("several hosts", summary).add_argument
+        add("--coordinator", metavar="HOST:PORT", help="the address of host 0, and a free port on it")
+        add("--processes", type=int, metavar="N", help="how many hosts")
+        add("--process-id", type=int, metavar="I", help="this one's number, from 0")
 
 
 def config_of(args: argparse.Namespace, model_type: str) -> Config:
@@ -40,24 +50,23 @@ def config_of(args: argparse.Namespace, model_type: str) -> Config:
     return config
 
 
-def cluster_of(args: argparse.Namespace) -> "Cluster":
-    workers = []
-    if args.tpu and "://" in args.tpu:
-        workers = [address.strip().removeprefix("grpc://") for address in args.tpu.split(",")]
-    elif args.tpu not in (None, "local"):
-        from mesh_dalle.cloud.resolve import worker_addresses
-
-        workers = worker_addresses(args.tpu)
-    from mesh_dalle.training import cluster
-
-    if args.tpu is not None:
-        return cluster.tpu(workers)
-    return cluster.gpus(args.gpu_ids) if args.gpu_ids else cluster.Cluster()
+def engine_of(args: argparse.Namespace) -> "Engine":
+    gpus = choice.gpu_numbers(args.gpu_ids or [])
+    meeting = choice.rendezvous(args.coordinator, args.processes, args.process_id)
+    name = choice.engine_name(args.engine, gpus=bool(gpus), tpu=args.tpu, many_hosts=bool(meeting))
+    workers = choice.tpu_workers(args.tpu)
+    gpus = choice.hide_other_devices(gpus, tpu=workers is not None)
+    processes = choice.find_processes(name, meeting, tpu=workers is not None)
+    args.until_done.enter_context(processes.ending_together())
+    return choice.open_engine(name, gpus, workers, processes)
 
 
 def device_flags(args: argparse.Namespace) -> list[str]:
     """For a suggested command, which would otherwise leave rented devices idle."""
-    return ["--tpu", args.tpu] if args.tpu else ["--gpu_ids", *args.gpu_ids] if args.gpu_ids else []
+    devices = ["--tpu", args.tpu] if args.tpu else ["--gpu_ids", *args.gpu_ids] if args.gpu_ids else []
+    if args.coordinator:
+        devices += ["--coordinator", args.coordinator, "--processes", str(args.processes), "--process-id", "0"]
+    return [*devices, "--engine", args.engine] if args.engine else devices
 
 
 def suggest(label: str, *command: str) -> None:

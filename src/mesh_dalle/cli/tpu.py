@@ -2,6 +2,8 @@
 
 import argparse
 
+from mesh_dalle.engines.choice import ENGINES
+
 
 def _minutes(text: str) -> float:
     if not 1 <= float(text) <= 1e6:
@@ -12,7 +14,9 @@ def _minutes(text: str) -> float:
 def _add_order_arguments(parser: argparse.ArgumentParser, *, required: bool) -> None:
     group = parser.add_argument_group("the TPU")
     group.add_argument("--accelerator", metavar="TYPE", required=required, help="such as v3-8; a new TPU needs it")
-    group.add_argument("--runtime", help="default: the zone's TensorFlow 2.15 image that suits the type")
+    usual = "estimator up to v4, and then xla" if required else "xla"
+    group.add_argument("--engine", choices=ENGINES, help=f"what the image is for (default: {usual})")
+    group.add_argument("--runtime", help="default: the zone's image that suits the type and the engine")
     tiers = group.add_mutually_exclusive_group()
     for tier, summary in {
         "spot": "cheaper, and may be taken back at any time (default: on-demand, at the full price)",
@@ -46,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_argument("--model", required=True, metavar="NAME|FILE", help="a VAE or DALL-E config")
     train.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key of the config")
     train.add_argument("--keep", action="store_true", help="leave the TPU running, and billing, at the end")
+    summary = "how long a trainer may make no progress before it is restarted (%(default)s)"
+    train.add_argument("--stall", type=_minutes, default=60, metavar="MINUTES", help=summary)
     _add_order_arguments(train, required=False)
 
     create = add("create", "create a TPU VM, wait until it is ready, and print its name", changes=True)
@@ -63,7 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     delete.add_argument("name", metavar="NAME")
     delete.add_argument("--yes", action="store_true", help="do not ask first")
 
-    actions.add_parser("requirements", help="print what to pip-install on a TPU VM: all but TensorFlow")
+    requirements = actions.add_parser("requirements", help="print what to pip-install on a TPU VM")
+    summary = "estimator, the default, leaves out the TensorFlow that the image holds"
+    requirements.add_argument("--engine", choices=ENGINES, default="estimator", help=summary)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from dataclasses import fields
 
-from mesh_dalle.cloud import package
-from mesh_dalle.cloud.names import Tpu, find_project, find_tpu, find_zone
-from mesh_dalle.cloud.order import Order, Wishes
-from mesh_dalle.cloud.state import Phase
+from mesh_dalle.cloud.launch import package
+from mesh_dalle.cloud.service.names import Tpu, find_project, find_tpu, find_zone
+from mesh_dalle.cloud.service.order import Order, OrderFlags, made_by_run
+from mesh_dalle.cloud.service.state import Phase
 from mesh_dalle.console import agrees, say
 from mesh_dalle.errors import Failure, UserError
 
@@ -14,23 +14,23 @@ _DEFAULT_NAMES = [f"dalle-{number}" for number in range(1, 100)]
 _COLUMNS = ("name", "zone", "type", "tier", "state", "age", "runtime")
 
 
-def _wishes(args: Namespace) -> Wishes:
-    return Wishes(**{field.name: getattr(args, field.name) for field in fields(Wishes)})
+def _order_flags(args: Namespace) -> OrderFlags:
+    return OrderFlags(**{field.name: getattr(args, field.name) for field in fields(OrderFlags)})
 
 
 def create(args: Namespace) -> None:
     first, *others = args.names or (_DEFAULT_NAMES if args.name is None else [args.name])
     tpu = find_tpu(first, args.project, args.zone)
-    orders = {each: _wishes(args).order(each) for each in [tpu, *(Tpu(tpu.zone, name) for name in others)]}
+    orders = {each: _order_flags(args).order(each) for each in [tpu, *(Tpu(tpu.zone, name) for name in others)]}
     if args.dry_run:
-        from mesh_dalle.cloud import rehearsal
+        from mesh_dalle.cloud.launch import rehearsal
 
         note = [f"# If {tpu.name} is taken, the next name that is not."] if others else []
         print(*note, *rehearsal.creation(orders[tpu], 60 * args.wait, choose_runtime=not args.runtime), sep="\n")
         return
 
-    from mesh_dalle.cloud import billing, provision
-    from mesh_dalle.cloud.api import Api
+    from mesh_dalle.cloud.service import billing, provision
+    from mesh_dalle.cloud.service.api import Api
 
     api = Api.connect(tpu.zone.project)
     tpu = provision.first_unused(api, orders)
@@ -41,43 +41,50 @@ def create(args: Namespace) -> None:
 
 
 def run(args: Namespace) -> None:
-    from mesh_dalle.cloud import rehearsal
-    from mesh_dalle.cloud.job import Job
+    from mesh_dalle.cloud.launch import rehearsal
+    from mesh_dalle.cloud.launch.job import Submission
+    from mesh_dalle.cloud.launch.vm import Vm
     from mesh_dalle.config.loading import load_config
 
-    job = Job.of(load_config(args.model, args.set))
+    job = Submission.of(load_config(args.model, args.set))
     tpu = find_tpu(args.name, args.project, args.zone)
     if args.accelerator:
-        job.check_mesh(args.accelerator)
+        job.check_fits(args.accelerator)
     if args.dry_run:
-        order = _wishes(args).order(tpu)
+        order = _order_flags(args).order(tpu, "xla")
         order.check_can_train()
-        print(*rehearsal.run(order, job, 60 * args.wait, choose_runtime=not args.runtime, keep=args.keep), sep="\n")
+        vm = Vm(order, job, args.keep, 60 * args.stall)
+        print(*rehearsal.run(vm, 60 * args.wait, choose_runtime=not args.runtime), sep="\n")
         return
 
-    from mesh_dalle.cloud import billing, provision
-    from mesh_dalle.cloud.api import Api
-    from mesh_dalle.cloud.supervisor import Supervisor, sole_supervisor
+    from mesh_dalle.cloud.launch.supervisor import Supervisor, announce_finish, sole_supervisor
+    from mesh_dalle.cloud.service import billing, gcloud, provision
+    from mesh_dalle.cloud.service.api import Api
 
     api = Api.connect(tpu.zone.project)
     seen = api.look(tpu)
     with billing.notice_at_exit(api, tpu), sole_supervisor(tpu):
+        gcloud.require()
+        if seen.phase in (Phase.ABSENT, Phase.DELETED, Phase.PREEMPTED) and job.is_finished():
+            announce_finish(job)
+            provision.delete(api, tpu, made_by_run)
+            return
         if seen.phase in (Phase.ABSENT, Phase.DELETED):
-            order = provision.fit_to_zone(api, _wishes(args).order(tpu), choose_runtime=not args.runtime)
+            order = provision.fit_to_zone(api, _order_flags(args).order(tpu, "xla"), choose_runtime=not args.runtime)
         elif seen.phase is Phase.STOPPED:
             raise UserError(f"{tpu.name} is stopped. Run: gcloud compute tpus tpu-vm start {tpu.arguments}")
         else:
-            order = _wishes(args).order_like(seen)
+            order = _order_flags(args).order_like(seen)
         if not args.accelerator:
-            job.check_mesh(order.accelerator)
+            job.check_fits(order.accelerator)
         order.check_can_train()
         job.check_storage()
-        Supervisor(api, order, job, 60 * args.wait).run(keep=args.keep)
+        Supervisor(api, Vm(order, job, args.keep, 60 * args.stall), 60 * args.wait).run()
 
 
 def list_tpus(args: Namespace) -> None:
-    from mesh_dalle.cloud import lookup
-    from mesh_dalle.cloud.api import Api
+    from mesh_dalle.cloud.service import lookup
+    from mesh_dalle.cloud.service.api import Api
 
     if args.all_zones:
         place = find_project(args.project)
@@ -95,8 +102,8 @@ def list_tpus(args: Namespace) -> None:
 
 
 def status(args: Namespace) -> None:
-    from mesh_dalle.cloud import billing, lookup
-    from mesh_dalle.cloud.api import Api
+    from mesh_dalle.cloud.service import billing, lookup
+    from mesh_dalle.cloud.service.api import Api
 
     tpu = find_tpu(args.name, args.project, args.zone)
     seen = next((seen for seen in lookup.tpus_in(Api.connect(tpu.zone.project), tpu.zone) if seen.tpu == tpu), None)
@@ -109,13 +116,13 @@ def status(args: Namespace) -> None:
 def delete(args: Namespace) -> None:
     tpu = find_tpu(args.name, args.project, args.zone)
     if args.dry_run:
-        from mesh_dalle.cloud import rehearsal
+        from mesh_dalle.cloud.launch import rehearsal
 
         print(*rehearsal.deletion(tpu), sep="\n")
         return
 
-    from mesh_dalle.cloud import billing, provision
-    from mesh_dalle.cloud.api import Api
+    from mesh_dalle.cloud.service import billing, provision
+    from mesh_dalle.cloud.service.api import Api
 
     api = Api.connect(tpu.zone.project)
     seen = api.look(tpu)
@@ -128,8 +135,8 @@ def delete(args: Namespace) -> None:
         provision.delete(api, tpu)
 
 
-def requirements(_: Namespace) -> None:
-    print(*package.requirements(), sep="\n")
+def requirements(args: Namespace) -> None:
+    print(*package.requirements(args.engine), sep="\n")
 
 
 ACTIONS = {

@@ -4,11 +4,11 @@ import argparse
 from typing import TYPE_CHECKING
 
 from mesh_dalle.cli import options
-from mesh_dalle.console import agrees, say
+from mesh_dalle.console import agrees
 from mesh_dalle.errors import UserError
 
 if TYPE_CHECKING:
-    from mesh_dalle.training.stored import StoredModel
+    from mesh_dalle.runs.stored_model import StoredModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +27,9 @@ def train(args: argparse.Namespace, model_type: str) -> "StoredModel":
         if not args.yes and not agrees(f"Delete the run in {folder}, with its checkpoints?"):
             raise UserError(f"{folder} is left as it was. Without --new, training carries on from it.")
 
-    cluster = options.cluster_of(args)
-    from mesh_dalle.compat import short_errors
-    from mesh_dalle.training import trainer
+    engine = options.engine_of(args)
+    from mesh_dalle.api.training import run_training
 
-    with short_errors():
-        model = trainer.train(config, cluster, confirm if args.new else None)
-    say(f"{model.folder} holds the run at step {model.step:,}: checkpoints, config.json and metrics.jsonl.")
+    model = run_training(config, engine, confirm if args.new else None)
     options.suggest("Curves and pictures", "tensorboard", "--logdir", model.folder)
     return model

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mesh_dalle import bundle
+from mesh_dalle import arguments, bundle
 from mesh_dalle.config.mesh import choose_mesh
 from mesh_dalle.config.schema import Config, DalleConfig, DatasetConfig, VaeConfig
 from mesh_dalle.console import warn
@@ -21,6 +21,23 @@ _KINDS: dict[str, type[Config]] = {"vae": VaeConfig, "dalle": DalleConfig}
 _warned: set[str] = set()
 
 C = TypeVar("C", bound=Config)
+
+
+class Overrides(dict[str, Any]):
+    """Values for dotted keys, and how the user gave them, so that an error blames that and not the config."""
+
+    given_as = "--set "
+
+
+class Keywords(Overrides):
+    given_as = "the argument "
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Keywords":
+        """A dict for `dataset` changes only the keys that it has."""
+        keys = {_OTHER_SPELLINGS.get(key, key): arguments.plain(key, value) for key, value in settings.items()}
+        inner = keys.pop("dataset") if isinstance(keys.get("dataset"), dict) else {}
+        return cls(keys | {f"dataset.{key}": value for key, value in inner.items()})
 
 
 def _find(name_or_path: str) -> Path | None:
@@ -57,14 +74,18 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}.") from error
     if not isinstance(keys, dict):
         raise UserError(f"{path} must hold one JSON object, in braces.")
-    for spelling, key in _OTHER_SPELLINGS.items():
-        if spelling in keys and keys.setdefault(key, keys[spelling]) != keys.pop(spelling):
-            raise UserError(f"{path}: {spelling} is another spelling of {key}, and they disagree. Keep one.")
     return keys
 
 
-def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
-    changes = {}
+def _respelt(keys: dict[str, Any], source: str) -> dict[str, Any]:
+    for spelling, key in _OTHER_SPELLINGS.items():
+        if spelling in keys and keys.setdefault(key, keys[spelling]) != keys.pop(spelling):
+            raise UserError(f"{source}: {spelling} is another spelling of {key}, and they disagree. Keep one.")
+    return keys
+
+
+def parse_overrides(overrides: Sequence[str]) -> Overrides:
+    changes = Overrides()
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -88,8 +109,12 @@ def _changed(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     return keys
 
 
+def _key_of(problem: Mapping[str, Any]) -> str:
+    return ".".join(str(part) for part in problem["loc"])
+
+
 def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
+    key = _key_of(problem)
     if problem["type"] == "extra_forbidden":
         known = [*kind.model_fields, *(f"dataset.{name}" for name in DatasetConfig.model_fields)]
         near = difflib.get_close_matches(key.lower(), known, n=1)
@@ -102,38 +127,63 @@ def _explain(problem: Mapping[str, Any], kind: type[BaseModel]) -> str:
     return f"{key}: {message}, not {json.dumps(problem['input'])[:80]}." if key else message
 
 
-def _validate(kind: type[C], keys: Mapping[str, Any], source: str) -> C:
+def _blamed(problems: Sequence[tuple[str, str]], source: str, changes: Mapping[str, Any]) -> UserError:
+    """`problems` are pairs of a dotted key, or "" for one between keys, and its explanation."""
+    typed = changes if isinstance(changes, Overrides) else Overrides()
+    places: dict[str, list[str]] = {}
+    for key, explanation in problems:
+        if not key:
+            named = [name for name in typed if name.rpartition(".")[2] in explanation]
+            place = " with ".join([source, *(typed.given_as + name for name in named)])
+        else:
+            related = (name for name in typed if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}."))
+            place = next((typed.given_as + name for name in related), source)
+        places.setdefault(place, []).append(explanation)
+    return UserError("\n".join("\n  ".join([f"in {place}:", *lines]) for place, lines in places.items()))
+
+
+def _validate(kind: type[C], keys: Mapping[str, Any], source: str, changes: Mapping[str, Any]) -> C:
     try:
         return kind.model_validate(keys)  # type: ignore[return-value]
     except ValidationError as error:
-        problems = [_explain(p, kind) for p in error.errors() if p["type"] != "default_factory_not_called"]
-        raise UserError("\n  ".join([f"in {source}:", *problems])) from None
+        problems = [problem for problem in error.errors() if problem["type"] != "default_factory_not_called"]
+        raise _blamed([(_key_of(p), _explain(p, kind)) for p in problems], source, changes) from None
 
 
-def parse_config(keys: Mapping[str, Any], source: str) -> Config:
+def parse_config(keys: Mapping[str, Any], source: str, changes: Mapping[str, Any] = {}) -> Config:
+    keys = _changed(keys, changes)
     model_type = keys.get("model_type", "dalle" if {"n_embd", "n_layers", "vae_model"} & keys.keys() else "vae")
     if model_type not in tuple(_KINDS):
-        raise UserError(f'in {source}: model_type must be "vae" or "dalle", not {json.dumps(model_type)}.')
+        problem = f'model_type must be "vae" or "dalle", not {json.dumps(model_type)}.'
+        raise _blamed([("model_type", problem)], source, changes)
     ignored = [key for key in _MEANINGLESS_IN_A_VAE if key in keys and model_type == "vae"]
     if ignored and source not in _warned:
         _warned.add(source)
         warn(f"{source}: ignoring {', '.join(ignored)}; convblocks sets the size of a VAE.")
-    config = _validate(_KINDS[model_type], {key: value for key, value in keys.items() if key not in ignored}, source)
+    kept = {key: value for key, value in keys.items() if key not in ignored}
+    config = _validate(_KINDS[model_type], kept, source, changes)
     choose_mesh(config, None)
     return config
 
 
-def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
-    path = _find(name_or_path)
+def config_from(given: str | dict[str, Any], changes: Overrides) -> Config:
+    """`given` is a config's name, its path, or its keys."""
+    if isinstance(given, dict):
+        return parse_config(_respelt(given, "the config"), "the config", changes)
+    path = _find(given)
     if path is None:
         shipped = ", ".join(sorted(file.stem for file in bundle.CONFIGS.glob("*.json")))
-        raise UserError(f"No config {name_or_path!r}. Give a local JSON file, a name in configs/, or one of {shipped}.")
-    return parse_config(_changed(_read(path), parse_overrides(overrides)), name_or_path)
+        raise UserError(f"No config {given!r}. Give a local JSON file, a name in configs/, or one of {shipped}.")
+    return parse_config(_respelt(_read(path), str(path)), given, changes)
+
+
+def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
+    return config_from(name_or_path, parse_overrides(overrides))
 
 
 def replace(config: C, changes: Mapping[str, Any]) -> C:
     """A checked copy with other values for some dotted keys."""
-    return _validate(type(config), _changed(config.to_json(), changes), "the config")
+    return _validate(type(config), _changed(config.to_json(), changes), "the config", changes)
 
 
 def fill(config: C, facts: Mapping[str, int], origin: str) -> C:
@@ -143,6 +193,13 @@ def fill(config: C, facts: Mapping[str, int], origin: str) -> C:
         if typed[key] not in (0, fact):
             raise UserError(f"{key} is {typed[key]} in the config, but {fact} in {origin}. Remove it, or correct it.")
     return replace(config, facts)
+
+
+def resized_for(config: DalleConfig, vae: VaeConfig) -> VaeConfig:
+    """A VAE is all convolutions, so a model that is fine-tuned may use it on larger images than it was trained on."""
+    if config.init_from and config.dataset.image_size > vae.dataset.image_size:
+        return replace(vae, {"dataset.image_size": config.dataset.image_size})
+    return vae
 
 
 def fit_to_vae(config: DalleConfig, vae: VaeConfig) -> DalleConfig:

@@ -11,6 +11,10 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # JSON reads 1e5 as a float
 
 
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 # Steps and element indices are 32-bit integers on a TPU.
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 Size = Annotated[Count, Field(ge=1)]
@@ -23,6 +27,8 @@ AttentionKind = Literal["dense", "row", "column", "conv"]
 MAX_IMAGE_SIZE = 4096
 MAX_SEQUENCE = 32768
 VOCABULARY_MULTIPLE = 128
+PERCEPTUAL_WIDTHS = (64, 128, 256)  # of the stages of ResNet-18 that are used
+NO_DATASET = "(none)"  # the train_path of an imported VAE
 
 
 def padded_vocabulary(size: int) -> int:
@@ -43,9 +49,31 @@ class DatasetConfig(_Strict):
     random_flip: bool = False
 
 
+class TextEncoderShape(_Strict):
+    width: Size
+    layers: Size
+    heads: Size
+    head_size: Size
+    hidden: Size
+    gated: bool
+    vocabulary: Size
+    buckets: Annotated[Size, Field(ge=4)]  # of relative positions
+    farthest: Size  # the distance at which the last bucket starts
+
+
+class VqganShape(_Strict):
+    latent_channels: Size
+    code_channels: Size
+    norm_groups: Size
+    attention: bool
+    signed: bool  # whether its pixels run from -1, or from 0
+
+
 class _Common(_Strict):
     # Keys that decide which weights exist and what they mean.
     ARCHITECTURE: ClassVar[tuple[str, ...]]
+    # What an evaluation measures, and whether more of it is better.
+    FIGURES: ClassVar[dict[str, bool]]
 
     description: str = ""
     model_path: Text
@@ -61,7 +89,7 @@ class _Common(_Strict):
     iterations: Size = 100
     steps_per_checkpoint: Size = 1000
     max_checkpoints: Size = 5
-    # Each evaluation makes a TPU compile the training step again, so by default there are at most ten.
+    # Each evaluation makes Estimator build the training step again, so by default there are at most ten.
     steps_per_eval: Size = Field(
         default_factory=lambda keys: (
             keys["steps_per_checkpoint"] * math.ceil(keys.get("train_steps", 1) / 10 / keys["steps_per_checkpoint"])
@@ -69,12 +97,15 @@ class _Common(_Strict):
     )
     eval_steps: Count = 32
     predict_steps: Count = 1
+    keep_best: Text | None = None
+    trackers: Annotated[list[Literal["wandb", "mlflow"]], BeforeValidator(_one_or_more)] = []
 
     mesh_shape: str | None = None
     layout: str | None = None
     bf_16: bool = False
     recompute_grad: bool = False
     tokens_per_mb_per_replica: Size | None = None
+    split_optimizer_state: bool = False
 
     optimizer: Literal["adam", "adafactor"] = "adam"
     lr: Positive = Field(default_factory=lambda keys: 5e-4 if keys["optimizer"] == "adam" else 1e-2)
@@ -98,6 +129,20 @@ class _Common(_Strict):
             raise ValueError("use 1 for grey or 3 for colour")
         return channels
 
+    @model_validator(mode="after")
+    def _keeps_a_measured_figure(self) -> Self:
+        if self.keep_best and self.keep_best not in self.FIGURES:
+            raise ValueError(f"keep_best is {self.keep_best}, but training measures only {', '.join(self.FIGURES)}.")
+        if self.keep_best and not self.eval_steps:
+            raise ValueError("keep_best needs evaluations. Set eval_steps above 0.")
+        return self
+
+    @model_validator(mode="after")
+    def _splits_only_adam(self) -> Self:
+        if self.split_optimizer_state and self.optimizer != "adam":
+            raise ValueError("split_optimizer_state is for Adam. Set it to false, or optimizer to adam.")
+        return self
+
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -109,14 +154,20 @@ class _Common(_Strict):
 
 def _usage_weight(keys: dict[str, Any]) -> float:
     """Straight-through gradients pull harder towards a few codes, and the logit-Laplace loss is larger."""
-    if keys["tokens_per_mb_per_replica"]:
+    if keys["tokens_per_mb_per_replica"] or keys["quantizer"] == "fsq":
         return 0.0
     soft, hard = (0.002, 0.02) if keys["reconstruction_loss"] == "mse" else (0.1, 1.0)
     return hard if keys["train_gumbel_hard"] else soft
 
 
 class VaeConfig(_Common):
-    ARCHITECTURE = ("n_channels", "num_tokens", "convblocks", "stack_factor", "block_type", "reconstruction_loss")
+    ARCHITECTURE = (
+        *("n_channels", "num_tokens", "convblocks", "stack_factor", "block_type", "reconstruction_loss"),
+        *("quantizer", "vqgan"),
+    )
+    FIGURES = dict.fromkeys(["loss", "reconstruction_loss", "kl"], False) | dict.fromkeys(
+        ["psnr_db", "codes_used", "perplexity"], True
+    )
 
     model_type: Literal["vae"] = "vae"
     num_tokens: Annotated[Size, Field(ge=2, le=2**17)]
@@ -124,6 +175,14 @@ class VaeConfig(_Common):
     stack_factor: Size = 1
     block_type: Literal["residual", "bottleneck"] = "residual"
     reconstruction_loss: Literal["mse", "logit_laplace"] = "mse"
+    quantizer: Literal["gumbel", "fsq"] = "gumbel"
+    vqgan: VqganShape | None = None
+
+    perceptual_weight: Weight = 0.0
+    perceptual_model: Text = "timm/resnet18.a1_in1k"
+    discriminator_weight: Weight = 0.0
+    discriminator_start: Count = Field(default_factory=lambda keys: keys.get("train_steps", 1) // 4)
+    discriminator_channels: Size = 64
 
     temp_start: Positive = 1.0
     temp: Positive = 1 / 16
@@ -146,6 +205,22 @@ class VaeConfig(_Common):
         return self.stack_factor * math.prod(stride for _, _, stride in self.convblocks)
 
     @property
+    def fsq_levels(self) -> list[int]:
+        """Of each channel. A token's bits are dealt out evenly, at most three to each."""
+        bits = self.num_tokens.bit_length() - 1
+        channels = math.ceil(bits / 3)
+        return [2 ** len(range(channel, bits, channels)) for channel in range(channels)]
+
+    @property
+    def code_width(self) -> int:
+        """Of the vector that the decoder is given for a code."""
+        return self.convblocks[-1][1] if self.block_type == "residual" else 128
+
+    @property
+    def latent_channels(self) -> int:
+        return len(self.fsq_levels) if self.quantizer == "fsq" else self.num_tokens
+
+    @property
     def image_grid(self) -> int:
         return self.dataset.image_size // self.downsampling
 
@@ -160,6 +235,13 @@ class VaeConfig(_Common):
                 f"dataset.image_size is {self.dataset.image_size}, but stack_factor and convblocks shrink each side "
                 f"{self.downsampling} times. Use a multiple of {self.downsampling}, or fewer groups."
             )
+        if self.quantizer == "fsq" and (fewer := math.prod(self.fsq_levels)) != self.num_tokens:
+            raise ValueError(f"With quantizer fsq, num_tokens must be a power of two, such as {fewer} or {2 * fewer}.")
+        if self.quantizer == "fsq" and (self.usage_weight or self.kl_weight or self.keep_best == "kl" or self.vqgan):
+            raise ValueError(
+                "usage_weight, kl_weight, vqgan and a keep_best of kl need a codebook, and fsq has none. "
+                "Remove them, or set quantizer to gumbel."
+            )
         if self.usage_weight and self.tokens_per_mb_per_replica:
             raise ValueError(
                 "usage_weight needs the whole batch at once, so it cannot go with tokens_per_mb_per_replica. "
@@ -173,8 +255,9 @@ class VaeConfig(_Common):
 class DalleConfig(_Common):
     ARCHITECTURE = (
         *("n_embd", "n_layers", "n_heads", "text_seq_len", "text_vocab_size", "image_vocab_size", "image_grid"),
-        *("attention", "conv_kernel", "qk_norm"),
+        *("attention", "conv_kernel", "qk_norm", "text_encoder", "text_encoder_shape"),
     )
+    FIGURES = dict.fromkeys(["loss", "image_loss", "text_loss"], False)
 
     model_type: Literal["dalle"] = "dalle"
     vae_model: Text
@@ -195,9 +278,13 @@ class DalleConfig(_Common):
     attention: Annotated[list[AttentionKind], Field(min_length=1)] = ["dense"]
     conv_kernel: Size = 11
     qk_norm: bool = False
+    text_encoder: Text | None = None
+    text_encoder_shape: TextEncoderShape | None = None  # None: taken from its files
 
     z_loss: Weight = 0.0
     caption_dropout: Rate = 0.1
+    caption_noise: Annotated[float, Field(ge=0, le=1)] = 0.0
+    token_noise: Annotated[float, Field(ge=0, le=1)] = 0.0
     embed_dropout: Rate = 0.0
     attention_dropout: Rate = 0.0
     residual_dropout: Rate = 0.0
@@ -216,6 +303,14 @@ class DalleConfig(_Common):
         return [self.attention[layer % len(self.attention)] for layer in range(self.n_layers)]
 
     @property
+    def predicted_text_ids(self) -> int:
+        """An encoder reads ahead, so there is no text left to predict."""
+        return 0 if self.text_encoder else self.text_vocab_size
+
+    def predicted_text_positions(self, longest_caption: int | None) -> int:
+        return min(self.text_seq_len, longest_caption or self.text_seq_len)
+
+    @property
     def sequence_length(self) -> int:
         return self.text_seq_len + self.image_grid**2
 
@@ -230,6 +325,10 @@ class DalleConfig(_Common):
             )
         if len(self.attention) > self.n_layers:
             raise ValueError(f"attention lists {len(self.attention)} layers, but n_layers is {self.n_layers}.")
+        if self.text_encoder_shape and not self.text_encoder:
+            raise ValueError("text_encoder_shape goes with text_encoder. Set both to null, or name the encoder.")
+        if self.text_encoder and self.keep_best == "text_loss":
+            raise ValueError("A model with a text_encoder predicts no text. Set keep_best to image_loss.")
         if self.conv_kernel % 2 == 0:
             raise ValueError(f"conv_kernel must be odd, such as {self.conv_kernel + 1}.")
         if self.dataset.random_flip:

@@ -10,6 +10,7 @@ from mesh_dalle.datasets.splits import SplitFiles
 
 Features = dict[str, tf.Tensor]
 CAPTION_FEATURES = ("caption", "more_captions", "more_caption_lengths")
+RECORD = "record"  # in a batch to encode: what each image came in, which the devices never see
 _AUTO = tf.data.experimental.AUTOTUNE
 # Otherwise tf.data rewrites the source of every function that it maps, which is slow and is not needed here.
 _as_written = tf.autograph.experimental.do_not_convert
@@ -112,34 +113,59 @@ def _padded_batches(examples: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return _ahead(examples.batch(size).map(pad))
 
 
+def _only_rows(numbered: tf.data.Dataset, batch_size: int, rows: Sequence[int] | None) -> tf.data.Dataset:
+    """Of (position, item) pairs, before they are decoded."""
+    if rows is None:
+        return numbered
+    is_wanted = tf.scatter_nd([[row] for row in rows], [1] * len(rows), [batch_size]) > 0
+    return numbered.filter(lambda position, _: tf.gather(is_wanted, position % batch_size))
+
+
 @_as_written
-def training_batches(config: Config, split: SplitFiles, first_step: int) -> tf.data.Dataset:
+def training_batches(
+    config: Config, split: SplitFiles, first_step: int, rows: Sequence[int] | None = None
+) -> tf.data.Dataset:
     """Images for a VAE, or a token cache's records for a transformer, from the batch of step `first_step` on."""
-    read = _example_reader(config, split)
-    records = order.shuffled(split, config.seed, first_step * config.train_batch_size)
+    read, size = _example_reader(config, split), config.train_batch_size
+    records = _only_rows(order.shuffled(split, config.seed, first_step * size), size, rows)
     examples = records.map(lambda position, item: read(item, _draws(config.seed, position)), _AUTO)
-    return _ahead(examples.batch(config.train_batch_size, drop_remainder=True))
+    return _ahead(examples.batch(len(rows) if rows else size, drop_remainder=True))
 
 
 @_as_written
-def evaluation_batches(config: Config, split: SplitFiles, batch_size: int) -> tf.data.Dataset:
-    read = _example_reader(config, split)
-    return _padded_batches(order.in_sequence(split).map(lambda item: read(item, None), _AUTO), batch_size)
+def files_read_at(config: Config, split: SplitFiles, step: int) -> tf.data.Dataset:
+    """The `paths` of the window that a step's batch starts in, then those of the two that may be read ahead."""
+    windows = order.windows_from(split, config.seed, step * config.train_batch_size)
+    return windows.take(3).map(lambda epoch, number, paths, *_: {"paths": paths})
+
+
+@_as_written
+def evaluation_batches(
+    config: Config, split: SplitFiles, batch_size: int, rows: Sequence[int] | None = None
+) -> tf.data.Dataset:
+    read, records = _example_reader(config, split), _only_rows(order.in_sequence(split).enumerate(), batch_size, rows)
+    batches = _padded_batches(records.map(lambda _, item: read(item, None), _AUTO), len(rows) if rows else batch_size)
+    if rows is None:
+        return batches
+    # The last batch may hold none of these rows, and every host must run it all the same.
+    empty = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in batches.element_spec.items()}
+    return batches.concatenate(tf.data.Dataset.from_tensors(empty))
 
 
 @_as_written
 def encoding_batches(
-    vae: VaeConfig, config: DalleConfig, split: SplitFiles, shards: Sequence[int], batch_size: int
+    vae: VaeConfig, config: DalleConfig, split: SplitFiles, shards: Sequence[int], batch_size: int, *, records: bool
 ) -> tf.data.Dataset:
     """`crops_per_image` crops of each image in some shards, the central one first, whichever others are asked for."""
 
-    def records(shard: tf.Tensor, path: tf.Tensor) -> tf.data.Dataset:
+    def numbered(shard: tf.Tensor, path: tf.Tensor) -> tf.data.Dataset:
         return tf.data.TFRecordDataset(path).enumerate(shard * 2**32)
 
     def crops(position: tf.Tensor, record: tf.Tensor) -> Features:
         image, smallest = _decode(split, record), config.dataset.random_crop
         others = [_square(image, vae, smallest, _draws(crop, position)) for crop in range(1, config.crops_per_image)]
-        return {"image": tf.stack([_square(image, vae), *others])}
+        passed = {RECORD: tf.stack([record, *[""] * len(others)])} if records else {}
+        return {"image": tf.stack([_square(image, vae), *others])} | passed
 
     files = tf.data.Dataset.from_tensor_slices((tf.constant(shards, tf.int64), [split.files[i].path for i in shards]))
-    return _padded_batches(files.flat_map(records).map(crops, _AUTO).unbatch(), batch_size)
+    return _padded_batches(files.flat_map(numbered).map(crops, _AUTO).unbatch(), batch_size)

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import cv2
@@ -13,9 +13,9 @@ import numpy as np
 from mesh_dalle import storage
 from mesh_dalle.console import progress
 from mesh_dalle.datasets import records
+from mesh_dalle.datasets.build.workspace import is_unfinished
 from mesh_dalle.datasets.manifest import Manifest, Shard, read_manifest
 from mesh_dalle.datasets.tokenizer import FILE_NAME, Tokenizer
-from mesh_dalle.datasets.workspace import is_unfinished
 from mesh_dalle.errors import UserError
 
 _EXAMPLES = 32
@@ -89,10 +89,9 @@ def _verify_record(features: dict[str, Any], found: Inspection) -> None:
     pixels = cv2.imdecode(np.frombuffer(features["image"][0], np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.shape != (size, size, 3):
         raise ValueError(f"its image is not {size}x{size} RGB")
-    more, lengths = features.get("more_captions", []), features.get("more_caption_lengths", [])
-    if sum(lengths) != len(more):
+    if sum(features.get("more_caption_lengths", [])) != len(features.get("more_captions", [])):
         raise ValueError("its captions do not add up to their lengths")
-    captions = [features["caption"], *(more[start:end] for start, end in pairwise([0, *accumulate(lengths)]))]
+    captions = list(records.caption_ids(features))
     ids = found.tokenizer.vocab_size - 1 if found.tokenizer else 0
     if not all(0 <= token < ids for caption in captions for token in caption):
         raise ValueError("a caption has an id that the tokenizer lacks")

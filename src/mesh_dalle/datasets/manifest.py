@@ -5,10 +5,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from mesh_dalle import storage
-from mesh_dalle.errors import UserError
+from mesh_dalle.errors import Damaged, UserError
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
+REBUILD = "run its build-dataset command again with --overwrite"
 
 Split = Literal["train", "eval"]
 
@@ -33,7 +34,7 @@ class Manifest(BaseModel):
     tokenizer: TokenizerInfo | None  # None for images without captions
     shards: dict[Split, list[Shard]]
     vae_fingerprint: str | None = None  # token caches only
-    build: dict[str, Any] = {}  # settings and counts, for people to read
+    build: dict[str, Any] = {}  # settings and counts
 
     def records(self, split: Split) -> int:
         return sum(shard.records for shard in self.shards.get(split, []))
@@ -46,7 +47,10 @@ def read_manifest(folder: str) -> Manifest | None:
     path = storage.join(folder, FILE_NAME)
     if not storage.exists(path):
         return None
-    content = storage.read_json(path)
+    try:
+        content = storage.read_json(path)
+    except Damaged as error:
+        raise Damaged(f"{path} is damaged ({error.__cause__}). Copy it again, or {REBUILD}.") from error
     if not isinstance(content, dict) or "format_version" not in content:
         return None  # another tool's file of the same name
     if content["format_version"] != FORMAT_VERSION:
@@ -54,4 +58,4 @@ def read_manifest(folder: str) -> Manifest | None:
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:
-        raise UserError(f"{path} is damaged ({error.errors()[0]['msg']}). Build the dataset again.") from error
+        raise Damaged(f"{path} is damaged ({error.errors()[0]['msg']}). Copy it again, or {REBUILD}.") from error

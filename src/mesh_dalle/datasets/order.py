@@ -25,8 +25,8 @@ def in_sequence(split: SplitFiles) -> tf.data.Dataset:
     return tf.data.TFRecordDataset(paths) if split.kind == "records" else tf.data.Dataset.from_tensor_slices(paths)
 
 
-def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDOW_BYTES) -> tf.data.Dataset:
-    """(position, record) pairs without end, from position `start` on."""
+def windows_from(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDOW_BYTES) -> tf.data.Dataset:
+    """(epoch, number, paths, first position, end) without end, from the window that holds position `start` on."""
     paths = tf.constant([file.path for file in split.files])
     counts = tf.constant([file.records for file in split.files], tf.int64)
     files, total = len(split.files), split.records
@@ -41,6 +41,12 @@ def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDO
             lambda w: (epoch, w, tf.gather(paths, order[edges[w] : edges[w + 1]]), offsets[w], offsets[w + 1])
         )
 
+    return tf.data.Dataset.range(start // total, 2**62).flat_map(windows_of)
+
+
+def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDOW_BYTES) -> tf.data.Dataset:
+    """(position, record) pairs without end, from position `start` on."""
+
     def load(epoch: tf.Tensor, window: tf.Tensor, items: tf.Tensor, begin: tf.Tensor, end: tf.Tensor) -> tuple:
         if split.kind == "records":
             records = tf.data.TFRecordDataset(items, num_parallel_reads=_PARALLEL_READS)
@@ -50,4 +56,4 @@ def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDO
             items, _permutation(end - begin, seed, epoch, window + 1)[resume - begin :]
         )
 
-    return tf.data.Dataset.range(start // total, 2**62).flat_map(windows_of).map(load).prefetch(1).unbatch()
+    return windows_from(split, seed, start, window_bytes).map(load).prefetch(1).unbatch()

@@ -3,32 +3,33 @@
 import hashlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import IO, Any
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from mesh_dalle import storage
-from mesh_dalle.datasets.manifest import Shard
-from mesh_dalle.errors import UserError
+from mesh_dalle.datasets.manifest import REBUILD, Shard
+from mesh_dalle.errors import Damaged
 
 # A record is its length (8 bytes), the length's checksum (4), the payload, and the payload's checksum (4).
 HEADER_BYTES = 12
 FRAME_BYTES = 16
 
 
-def _checksum(data: bytes) -> bytes:
+def checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def frame(payload: bytes) -> bytes:
     length = struct.pack("<Q", len(payload))
-    return b"".join([length, _checksum(length), payload, _checksum(payload)])
+    return b"".join([length, checksum(length), payload, checksum(payload)])
 
 
-def _bad_file(path: str, state: str, number: int) -> UserError:
-    return UserError(f"{path} is {state} at record {number:,}. Copy it again, or build the dataset again.")
+def _bad_file(path: str, state: str, number: int) -> Damaged:
+    return Damaged(f"{path} is {state} at record {number:,}. Copy it again, or {REBUILD}.")
 
 
 def _lengths(path: str, file: IO[bytes]) -> Iterator[int]:
@@ -39,7 +40,7 @@ def _lengths(path: str, file: IO[bytes]) -> Iterator[int]:
         header = file.read(HEADER_BYTES)
         if len(header) < HEADER_BYTES:
             raise _bad_file(path, "truncated", number)
-        if header[8:] != _checksum(header[:8]):
+        if header[8:] != checksum(header[:8]):
             raise _bad_file(path, "damaged" if number > 1 else "compressed, damaged or not a TFRecord file", number)
         (length,) = struct.unpack("<Q", header[:8])
         left -= length + FRAME_BYTES
@@ -52,7 +53,7 @@ def read_records(path: str) -> Iterator[bytes]:
     with storage.open_file(path) as file:
         for number, length in enumerate(_lengths(path, file), 1):
             payload = file.read(length)
-            if file.read(4) != _checksum(payload):
+            if file.read(4) != checksum(payload):
                 raise _bad_file(path, "damaged", number)
             yield payload
 
@@ -128,3 +129,9 @@ def decode_example(payload: bytes) -> dict[str, list[bytes] | list[int]]:
     except message.DecodeError as error:
         raise ValueError("not a tf.train.Example") from error
     return {entry.key: list(entry.value.bytes_list.value or entry.value.int64_list.value) for entry in entries}
+
+
+def caption_ids(example: Mapping[str, Any]) -> Iterator[list[int]]:
+    yield example["caption"]
+    for start, end in pairwise(accumulate(example.get("more_caption_lengths", []), initial=0)):
+        yield example.get("more_captions", [])[start:end]

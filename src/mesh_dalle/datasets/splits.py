@@ -1,6 +1,7 @@
 """Finds the files of a training or evaluation split, and checks them before a step is paid for."""
 
 import fnmatch
+import glob
 import hashlib
 import json
 import posixpath
@@ -12,15 +13,17 @@ from typing import Literal, NamedTuple
 
 from mesh_dalle import storage
 from mesh_dalle.config.schema import DatasetConfig
-from mesh_dalle.datasets.manifest import Manifest, Shard, Split, read_manifest
+from mesh_dalle.console import say, warn
+from mesh_dalle.datasets.build.workspace import is_unfinished
+from mesh_dalle.datasets.manifest import REBUILD, Manifest, Shard, Split, read_manifest
 from mesh_dalle.datasets.records import count_records, decode_example, read_records
-from mesh_dalle.datasets.workspace import is_unfinished
 from mesh_dalle.errors import UserError
 
 MAX_SHARD_BYTES = 2**32  # a shard is shuffled in memory
 MAX_IMAGE_FILES = 5_000_000  # their names are a constant of the graph
+FEWEST_TRUSTED = 32  # eval images
 _DECODABLE = (".jpg", ".jpeg", ".png", ".gif", ".bmp")
-_LOOK_UPS_AT_ONCE = 16
+_COUNTED_AT_ONCE = 16  # each has a read buffer
 
 # Records in each file without a manifest, by `File.key`. A run keeps them, so that resuming does not count again.
 Counts = dict[str, int]
@@ -53,6 +56,13 @@ class SplitFiles:
         return posixpath.dirname(self.files[0].path)
 
     @property
+    def before_appends(self) -> list["SplitFiles"]:
+        """The split as it was before each `build-dataset --append`, the latest first."""
+        notes = self.manifest.build.get("appended", []) if self.manifest else []
+        counts = {count for note in notes for count in note["shards_before"].values() if 0 < count < len(self.files)}
+        return [replace(self, files=self.files[:count]) for count in sorted(counts, reverse=True)]
+
+    @property
     def fingerprint(self) -> str:
         """Of the content where a manifest gives it, and otherwise of names and sizes. Moving the folder keeps it."""
         listing = [(posixpath.basename(file.path), *file[1:]) for file in self.files]
@@ -75,17 +85,16 @@ class Splits(NamedTuple):
 def _checked(folder: str, shards: list[Shard]) -> list[File]:
     def check(shard: Shard) -> File:
         path = storage.join(folder, shard.file)
-        if not storage.exists(path):
-            raise UserError(f"{path} is in its folder's manifest, but missing. Copy it again, or build it again.")
-        if (size := storage.size(path)) != shard.bytes:
+        if (size := storage.size_if_there(path)) is None:
+            raise UserError(f"{path} is in its folder's manifest, but missing. Copy it again, or {REBUILD}.")
+        if size != shard.bytes:
             raise UserError(
                 f"{path} is truncated or changed: it has {size:,} bytes, and the manifest says {shard.bytes:,}. "
-                "Copy it again, or build it again."
+                f"Copy it again, or {REBUILD}."
             )
         return File(path, shard.records, shard.bytes, shard.sha256)
 
-    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
-        return list(pool.map(check, shards))
+    return list(storage.concurrently(check, shards))
 
 
 def from_manifest(folder: str, manifest: Manifest, name: Split) -> SplitFiles | None:
@@ -101,7 +110,7 @@ def _counted(path: str, known: Mapping[str, int]) -> File:
 
 
 def _foreign_records(name: Split, paths: list[str], known: Mapping[str, int]) -> SplitFiles:
-    with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_COUNTED_AT_ONCE) as pool:
         files = tuple(file for file in pool.map(lambda path: _counted(path, known), paths) if file.records)
     if not files:
         raise UserError(f"dataset.{name}_path: {paths[0]} and the other files that it matches are empty.")
@@ -139,9 +148,10 @@ def _from_glob(name: Split, pattern: str, tfrecords: bool | None, known: Mapping
             raise UserError(f"{folder} is an unfinished dataset. Run its build-dataset command again to finish it.")
     if not any(manifests.values()):
         return _foreign_records(name, paths, known)
-    if len({manifest and (manifest.image_size, str(manifest.tokenizer)) for manifest in manifests.values()}) > 1:
+    if len({x and (x.image_size, x.tokenizer and x.tokenizer.fingerprint) for x in manifests.values()}) > 1:
         raise UserError(
-            f"dataset.{name}_path matches datasets that differ in tokenizer or image size. Build them as one."
+            f"dataset.{name}_path matches datasets that differ in tokenizer or image size. To merge them, give their "
+            "folders to `mesh-dalle build-dataset`."
         )
 
     files = []
@@ -178,6 +188,25 @@ def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits
         return Splits(train, from_manifest(train.folder, train.manifest, "eval") if whole and train.manifest else None)
     held_out = _find("eval", storage.absolute(dataset.eval_path), dataset.tfrecords, known)
     return Splits(train, None if held_out and held_out.files == train.files else held_out)
+
+
+def describe_evaluation(dataset: DatasetConfig, splits: Splits) -> None:
+    """Says which images are measured, wherever that could come as a surprise."""
+    held_out, path = splits.eval, storage.absolute(dataset.eval_path or dataset.train_path)
+    if held_out is None:
+        say("No images are held out, so evaluations measure the training images.")
+        return
+    images = f"{held_out.records:,} image{'s' * (held_out.records != 1)}"
+    whole = held_out.manifest if dataset.eval_path and storage.is_folder(path) else None
+    if whole and whole.records("eval") and path != storage.absolute(dataset.train_path):
+        say(
+            f"Evaluations measure only the eval split of {path}: {images}, without its {whole.records('train'):,} "
+            f"training images. To measure them all, set dataset.eval_path to {glob.escape(path)}/*.tfrecords"
+        )
+    else:
+        say(f"Evaluations measure {images} held out in {held_out.folder}.")
+    if held_out.records < FEWEST_TRUSTED:
+        warn(f"figures from only {images} are not to be trusted. `build-dataset --eval-source` takes a larger set.")
 
 
 def home_folder(dataset: DatasetConfig) -> str:

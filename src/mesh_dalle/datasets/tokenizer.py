@@ -6,6 +6,7 @@ import os
 import random
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +16,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from mesh_dalle import storage
+from mesh_dalle.datasets.manifest import REBUILD
 from mesh_dalle.errors import UserError
 
 FILE_NAME = "tokenizer.json"
@@ -33,12 +35,25 @@ def clean_caption(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def has_control_characters(text: str) -> bool:
+    """Other than white space. They are a sign of a terminal's output, or of text decoded in the wrong way."""
+    return any(not character.isspace() for character in _CONTROL_CHARACTERS.findall(text))
+
+
+def _is_a_path(name: str) -> bool:
+    """A name on the Hub is `model` or `owner/model`."""
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith(".json"):
+        return True
+    owner, _, _ = name.rpartition("/")
+    return bool(owner) and os.path.isdir(owner)
+
+
 class Tokenizer:
     """Plain tokenisation: nothing is added, padded or cut. Its last id is for padding, and no text produces it."""
 
     def __init__(self, definition: str) -> None:
         """`definition` is the text of a tokenizer.json."""
-        self._definition = definition
+        self.definition = definition
         self._backend: Any = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -47,7 +62,7 @@ class Tokenizer:
             self._backend.model.dropout = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._definition,)  # the library's own pickle forgets encode_special_tokens
+        return Tokenizer, (self.definition,)  # the library's own pickle forgets encode_special_tokens
 
     @classmethod
     def train(cls, captions: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -69,12 +84,13 @@ class Tokenizer:
     @classmethod
     def _read(cls, path: str) -> "Tokenizer":
         if not storage.exists(path):
-            raise UserError(f"{path} is missing. Copy it from the dataset, or build the dataset again.")
+            raise UserError(f"{path} is missing. Copy it from the dataset or, if it is the dataset's, {REBUILD}.")
         content = storage.read_bytes(path)
         try:
             return cls(content.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{path} is damaged or not a tokenizer ({error}). Restore it from a copy.") from error
+            remedy = f"Restore it from a copy or, if it is a dataset's, {REBUILD}."
+            raise UserError(f"{path} is damaged or not a tokenizer ({error}). {remedy}") from error
 
     @classmethod
     def named(cls, name_or_path: str) -> "Tokenizer":
@@ -83,6 +99,8 @@ class Tokenizer:
             return cls.load(name_or_path)
         if storage.exists(name_or_path) and not storage.is_folder(name_or_path):
             return cls._read(name_or_path)
+        if not storage.exists(name_or_path) and _is_a_path(name_or_path):
+            raise UserError(f"The tokenizer {name_or_path} is missing: there is no such file or folder.")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns that PyTorch is absent
         from transformers import AutoTokenizer
 
@@ -97,7 +115,7 @@ class Tokenizer:
             ) from error
 
     def save(self, folder: str) -> None:
-        storage.write_bytes(storage.join(folder, FILE_NAME), self._definition.encode())
+        storage.write_bytes(storage.join(folder, FILE_NAME), self.definition.encode())
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(clean_caption(text), add_special_tokens=False).ids
@@ -120,13 +138,53 @@ class Tokenizer:
     def is_bpe(self) -> bool:
         return isinstance(self._backend.model, models.BPE)
 
-    def encode_with_dropout(self, text: str, dropout: float, rng: random.Random) -> list[int]:
-        """BPE dropout (Provilkov et al., 2020), which the library has too, but without a seed."""
+    @property
+    def can_grow(self) -> bool:
+        """Whether it is a BPE that splits text into words first, and marks neither their middles nor their ends."""
+        marks = (self._model.get(key) for key in ("continuing_subword_prefix", "end_of_word_suffix"))
+        return self.is_bpe and self._backend.pre_tokenizer is not None and not any(marks)
+
+    def with_words(self, captions: Iterable[str], most: int) -> "Tokenizer":
+        """With up to `most` more ids, which make single tokens of the captions' words, the commonest first."""
+        grown, words = Tokenizer(self.definition), Counter[tuple[str, ...]]()
+        for caption in captions:
+            words.update(tuple(tokens) for tokens in self._tokens_by_word(caption) if len(tokens) > 1)
+        vocabulary, rng = self._backend.get_vocab(), random.Random(0)
+        first = self.vocab_size - 1 - len(vocabulary)  # ids may have gaps
+        limit = len(vocabulary) + most
+        for tokens, _ in words.most_common():
+            # New merges come last, so every word reaches the tokens that it had before any of them applies.
+            while len(pieces := grown._merge(list(tokens), 0, rng)) > 1 and len(vocabulary) < limit:
+                grown._merge_ranks[pieces[0], pieces[1]] = len(grown._merge_ranks)
+                vocabulary.setdefault(pieces[0] + pieces[1], first + len(vocabulary))
+        definition = json.loads(self.definition)
+        definition["model"] |= {"vocab": vocabulary, "merges": list(grown._merge_ranks)}
+        return Tokenizer(json.dumps(definition, ensure_ascii=False))
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether `with_words` could have made this of `other`."""
+        if not self.can_grow or not other._backend.get_vocab().items() <= self._backend.get_vocab().items():
+            return False
+        ends = [[x for token in each.encode(_PROBE) for x in self.pieces_below(token, 0)] for each in (self, other)]
+        return other._merge_ranks.items() <= self._merge_ranks.items() and ends[0] == ends[1]
+
+    def pieces_below(self, token: int, limit: int) -> list[int]:
+        """The ids that `token` was merged from, as far back as it takes for each to be under `limit`."""
+        halves = self._halves.get(self._backend.id_to_token(token)) if token >= limit else None
+        ids = map(self._backend.token_to_id, halves or ())
+        return [piece for half in ids for piece in self.pieces_below(half, limit)] or [token]
+
+    def _tokens_by_word(self, text: str) -> Iterable[list[str]]:
         encoding = self._backend.encode(clean_caption(text), add_special_tokens=False)
         words: dict[int, list[str]] = {}
         for word, token in zip(encoding.word_ids, encoding.ids, strict=True):
             words.setdefault(word, []).append(self._backend.id_to_token(token))
-        pieces = (piece for tokens in words.values() for piece in self._merge(self._unmerge(tokens), dropout, rng))
+        return words.values()
+
+    def encode_with_dropout(self, text: str, dropout: float, rng: random.Random) -> list[int]:
+        """BPE dropout (Provilkov et al., 2020), which the library has too, but without a seed."""
+        words = self._tokens_by_word(text)
+        pieces = (piece for tokens in words for piece in self._merge(self._unmerge(tokens), dropout, rng))
         return [self._backend.token_to_id(piece) for piece in pieces]
 
     def _unmerge(self, tokens: Iterable[str]) -> list[str]:
@@ -147,7 +205,7 @@ class Tokenizer:
 
     @cached_property
     def _model(self) -> dict[str, Any]:
-        return json.loads(self._definition)["model"]
+        return json.loads(self.definition)["model"]
 
     @cached_property
     def _merge_ranks(self) -> dict[tuple[str, ...], int]:

@@ -1,103 +1,185 @@
 """The Python API: a trained model, loaded once, on NumPy arrays."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
-from mesh_dalle.compat import short_errors
+from mesh_dalle import arguments, storage
+from mesh_dalle.arguments import Path, public, require
+from mesh_dalle.config.loading import Keywords
+from mesh_dalle.config.quality import Quality
 from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.config.schema import DalleConfig
+from mesh_dalle.datasets.manifest import Split
+from mesh_dalle.engines import choice
+from mesh_dalle.engines.interface import Engine, Progress, short_errors
 from mesh_dalle.errors import UserError
-from mesh_dalle.training import drawing
-from mesh_dalle.training.cluster import Cluster, gpus
-from mesh_dalle.training.estimators import Progress
-from mesh_dalle.training.inputs import check_visible
-from mesh_dalle.training.mesh import job_for_stored
-from mesh_dalle.training.predictor import Predictor
-from mesh_dalle.training.stored import StoredModel
+from mesh_dalle.inference import arrays, drawing, evaluation
+from mesh_dalle.inference import portable as portable_export
+from mesh_dalle.inference.arrays import Picture
+from mesh_dalle.inference.drawing import Pictures
+from mesh_dalle.inference.judges import PromptJudge
+from mesh_dalle.runs import export_folder
+from mesh_dalle.runs.stored_model import StoredModel
+from mesh_dalle.sheets import save_if_possible
+from mesh_dalle.training.assessment import vae_runner
 
 
-class Pictures(NamedTuple):
-    images: np.ndarray
-    scores: np.ndarray
-
-
-def _checked(array: np.ndarray, what: str, shape: list[int], limit: int) -> np.ndarray:
-    array = np.asarray(array)
-    if list(array.shape[1:]) != shape or not len(array) or array.dtype.kind not in "iu":
-        raise UserError(f"{what} must be integers of shape {['N', *shape]}, not {array.dtype} {list(array.shape)}.")
-    if array.min() < 0 or array.max() >= limit:
-        raise UserError(f"{what} must lie from 0 to {limit - 1}, not from {array.min()} to {array.max()}.")
-    return array
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: arguments.plain(name, value) for name, value in keywords.items() if value is not None}
 
 
 class Model:
     """A run or an export of either kind. A VAE has `encode` and `decode`; a DALL-E model has `generate` as well."""
 
-    def __init__(self, stored: StoredModel, cluster: Cluster, settings: Mapping[str, Any] = {}) -> None:
-        check_visible(cluster, {"the run": stored.folder})
-        self._stored, vae = stored, stored.vae_config
-        self._predictor = Predictor(job_for_stored(stored.config, cluster, settings), stored.checkpoint)
-        self._vae = self._predictor if stored.vae is stored else drawing.vae_predictor(stored, cluster)
-        self.step = stored.step
+    def __init__(self, source: StoredModel, engine: Engine, settings: Mapping[str, Any] = {}) -> None:
+        engine.check_visible({"the run": source.folder})
+        engine.processes.check_same({"The run": source.info.run_id, "Its step": source.step})
+        self._source, vae = source, source.vae_config
+        self._runner = engine.runner(engine.job_for_stored(source.config, settings), source.checkpoint)
+        self._vae = self._runner if source.vae is source else vae_runner(source, engine)
+        self._engine, self._settings, self._judges = engine, settings, dict[str, PromptJudge]()
+        self.step = source.step
         self.image_size, self.channels = vae.dataset.image_size, vae.n_channels
         self.grid, self.codes = vae.image_grid, vae.num_tokens
 
-    def encode(self, images: np.ndarray) -> np.ndarray:
-        """uint8 [N, image_size, image_size, channels] to int32 [N, grid, grid]."""
-        images = _checked(images, "images", [self.image_size, self.image_size, self.channels], 256)
-        with short_errors():
-            return self._vae("encode", {"image": images.astype(np.uint8)})["tokens"]
+    @public()
+    def encode(self, images: Picture | Sequence[Picture]) -> np.ndarray:
+        """int32 [N, grid, grid], from paths or PIL images of any size, or uint8 [N, size, size, channels]."""
+        pixels = arrays.pixels("images", images, self.image_size, self.channels)
+        return self._vae.predict("encode", {"image": pixels})["tokens"]
 
+    @public()
     def decode(self, tokens: np.ndarray) -> np.ndarray:
         """The other way."""
-        tokens = _checked(tokens, "tokens", [self.grid, self.grid], self.codes)
-        with short_errors():
-            return self._vae("decode", {"tokens": tokens.astype(np.int32)})["image"].astype(np.uint8)
+        tokens = arrays.integers("tokens", tokens, [self.grid, self.grid], self.codes)
+        return self._vae.decode(tokens.astype(np.int32))
 
+    @public(*(field.name for field in fields(Sampling) if field.name != "n"))
     def generate(
         self,
         prompts: str | Sequence[str],
         n: int = 1,
         *,
-        prime: np.ndarray | None = None,
+        prime: Picture | None = None,
         prime_rows: int | None = None,
         **sampling: Any,
     ) -> np.ndarray:
         """uint8 [prompts x n, image_size, image_size, channels], a prompt's pictures together.
 
-        `sampling` takes seed, guidance, temperature, top_k, top_p and best_of. `prime` is one image whose first
-        `prime_rows` rows of tokens, half of them by default, every picture keeps.
+        `sampling` takes seed, guidance, plausibility, negative_prompt, temperature, top_k, top_p, best_of and rerank.
+        `prime` is one image whose first `prime_rows` rows of tokens, half of them by default, every picture keeps.
         """
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        return self.draw(prompts, Sampling(n, **sampling), prime, prime_rows).images
+        settings = {name: arguments.plain(name, value) for name, value in (sampling | {"n": n}).items()}
+        texts = arguments.texts("prompts", prompts)
+        require(texts, "prompts", prompts, "one text or more")
+        return self.draw(texts, Sampling(**settings), prime, prime_rows).images
 
     def draw(
         self,
         prompts: Sequence[str],
         sampling: Sampling,
-        prime: np.ndarray | None = None,
+        prime: Picture | None = None,
+        prime_rows: int | None = None,
+    ) -> Pictures:
+        """`generate`, with the scores that `best_of` and `rerank` rank by."""
+        parts = self.draw_in_parts(prompts, sampling, prime, prime_rows)
+        return Pictures(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def draw_in_parts(
+        self,
+        prompts: Sequence[str],
+        sampling: Sampling,
+        prime: Picture | None = None,
         prime_rows: int | None = None,
         advance: Progress = lambda _: None,
-    ) -> Pictures:
-        """`generate`, with progress and the scores that `best_of` ranks by."""
-        if not isinstance(self._stored.config, DalleConfig):
-            raise UserError(f"{self._stored.folder} is a VAE, which knows no text. Give a DALL-E run or export.")
-        if prime_rows is not None and (prime is None or not 0 < prime_rows <= self.grid):
+    ) -> Iterator[Pictures]:
+        if not isinstance(self._source.config, DalleConfig):
+            raise UserError(f"{self._source.folder} is a VAE, which knows no text. Give a DALL-E run or export.")
+        if prime_rows is not None and (
+            prime is None or not isinstance(prime_rows, Integral) or not 0 < prime_rows <= self.grid
+        ):
             raise UserError(f"prime_rows needs an image to prime with, and must lie from 1 to {self.grid}.")
-        top = None if prime is None else self.encode(np.asarray(prime)[None])[0, : prime_rows or self.grid // 2]
+        top = None
+        if prime is not None:
+            pixels = arrays.pixels("prime", [prime], self.image_size, self.channels)
+            top = self.encode(pixels)[0, : prime_rows or self.grid // 2]
+        sampling.check_count(len(prompts))
+        drawing.warn_of_prompts(self._source, prompts, sampling)
+        if sampling.rerank and sampling.rerank not in self._judges:
+            self._judges = {sampling.rerank: PromptJudge(sampling.rerank, self._engine.gpus)}
+        match = self._judges[sampling.rerank].match if sampling.rerank else None
+        parts = drawing.draw_tokens(self._source, self._runner, prompts, sampling, top, advance)
+        if sampling.is_ranked:
+            return drawing.best_pictures(parts, prompts, sampling, self.decode, match)
+        return (Pictures(self.decode(tokens), scores) for tokens, scores in parts)
+
+    @public()
+    def evaluate(
+        self,
+        split: Split | None = None,
+        batches: int | None = None,
+        *,
+        sheet: Path | None = None,
+        quality: bool = False,
+        samples: int | None = None,
+        guidance: float | Sequence[float] | None = None,
+        seed: int | None = None,
+        feature_judge: Path | None = None,
+        prompt_judge: Path | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
+        """What `mesh-dalle evaluate --json` prints. The arguments after `quality` imply it."""
+        is_known = split is None or (isinstance(split, str) and split in ("eval", "train"))
+        require(is_known, "split", split, "'eval' or 'train'")
+        require(batches is None or (isinstance(batches, Integral) and batches > 0), "batches", batches, "1 or more")
+        file = None if sheet is None else storage.absolute(arguments.path("sheet", sheet))
+        rows = None if guidance is None else arguments.listed(guidance)
+        given = _given(
+            samples=samples, guidance=rows, seed=seed, feature_judge=feature_judge, prompt_judge=prompt_judge
+        )
+        wanted = Quality(**given) if arguments.switch("quality", quality) or given else None
+        self._runner.close()  # or the devices would hold the weights twice
         with short_errors():
-            drawn = drawing.draw_tokens(self._predictor, self._stored.tokenizer, prompts, sampling, top, advance)
-        return Pictures(self.decode(drawn.tokens), drawn.scores)
+            changes = Keywords.of({**self._settings, **settings})
+            result = evaluation.evaluate(self._source, self._engine, changes, split, batches, wanted)
+        return result.report(file and save_if_possible(result.sheet, file))
+
+    @public()
+    def export(self, out: Path, *, portable: bool = False, prompts: str | Sequence[str] = ()) -> str:
+        """`mesh-dalle export`. It returns the folder's full path. `prompts` are for a portable export's card."""
+        out, texts = arguments.path("out", out), arguments.texts("prompts", prompts)
+        if not (arguments.switch("portable", portable) and isinstance(self._source.config, DalleConfig)) and texts:
+            raise UserError("Prompts are for the card of a transformer's --portable export. Leave them out.")
+        export_folder.check_free(out)
+        with export_folder.writing(out) as folder:
+            if portable:
+                portable_export.write(folder, self._source, texts, lambda *how: self.draw(*how).images)
+            else:
+                self._source.export(folder)
+        return folder
 
     def close(self) -> None:
         """Frees the loaded graphs. A later call loads them again."""
-        self._predictor.close()
+        self._runner.close()
         self._vae.close()
+        self._judges.clear()
 
 
-def load(path: str | os.PathLike[str], *, gpu_ids: Sequence[str] = (), **settings: Any) -> Model:
+@public()
+def load(
+    path: Path,
+    *,
+    gpu_ids: Sequence[str | int] = (),
+    tpu: str | None = None,
+    engine: str | None = None,
+    **settings: Any,
+) -> Model:
     """Opens a run or an export. `settings` are config keys about hardware: predict_batch_size, bf_16, mesh_shape."""
-    return Model(StoredModel.open(os.fspath(path)), gpus(gpu_ids) if gpu_ids else Cluster(), settings)
+    folder, changes = arguments.path("path", path), Keywords.of(settings)
+    devices = choice.engine_for_python(gpu_ids, tpu, engine)
+    with short_errors():
+        return Model(StoredModel.open(folder), devices, changes)

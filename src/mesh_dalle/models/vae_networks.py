@@ -9,9 +9,8 @@ from functools import partial
 
 from mesh_dalle.compat import mtf, tf
 from mesh_dalle.config.schema import VaeConfig
-from mesh_dalle.flops import BOTTLENECK_CODE_WIDTH
-from mesh_dalle.models import layers, local
-from mesh_dalle.models.convolution import convolve, convolve_up, max_pool, relu, repeat_pixels
+from mesh_dalle.models.ops import kernels, layers
+from mesh_dalle.models.ops.convolution import convolve, convolve_up, max_pool, relu, repeat_pixels
 
 # Gumbel noise has a spread of 1.3. Logits that start well above it tell the decoder about the image from step one.
 _LOGIT_SCALE = 4.0
@@ -23,16 +22,19 @@ class _Network:
     config: VaeConfig
     recompute: bool
 
+    @property
+    def code_width(self) -> int:
+        return self.config.code_width
+
     def _run(self, block: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor) -> mtf.Tensor:
-        return local.recomputed(block, x) if self.recompute else block(x)
+        return kernels.recomputed(block, x) if self.recompute else block(x)
+
+    def _latents(self, x: mtf.Tensor) -> mtf.Tensor:
+        return convolve(self.weights, "encoder/logits", x, self.config.latent_channels, 1)
 
 
 class Residual(_Network):
     """Strided convolutions and plain residual blocks: small, and quick to train."""
-
-    @property
-    def code_width(self) -> int:
-        return self.config.convblocks[-1][1]
 
     def _block(self, name: str, x: mtf.Tensor) -> mtf.Tensor:
         channels = x.shape[-1].size
@@ -46,9 +48,7 @@ class Residual(_Network):
             for block in range(1, depth):
                 x = self._run(partial(self._block, f"{name}/block_{block}"), x)
         x = layers.rms_norm(x, self.weights.constant("encoder/norm", x.shape.dims[-1:], 1.0))
-        return convolve(
-            self.weights, "encoder/logits", mtf.cast(x, tf.float32) * _LOGIT_SCALE, self.config.num_tokens, 1
-        )
+        return self._latents(mtf.cast(x, tf.float32) * (_LOGIT_SCALE if self.config.quantizer == "gumbel" else 1))
 
     def decode(self, x: mtf.Tensor, outputs: int) -> mtf.Tensor:
         x = self._run(partial(self._block, "decoder/entry"), x)
@@ -66,8 +66,6 @@ class Residual(_Network):
 class Bottleneck(_Network):
     """The DALL-E paper's: bottleneck blocks, max pooling on the way down and nearest neighbours on the way up."""
 
-    code_width = BOTTLENECK_CODE_WIDTH
-
     def _block(self, name: str, channels: int, sizes: tuple[int, ...], x: mtf.Tensor) -> mtf.Tensor:
         branch = x
         for index, (width, size) in enumerate(zip([channels // 4] * 3 + [channels], sizes, strict=True)):
@@ -81,7 +79,7 @@ class Bottleneck(_Network):
             x = max_pool(x, stride)
             for block in range(1, depth):
                 x = self._run(partial(self._block, f"encoder/group_{group}/block_{block}", channels, (3, 3, 3, 1)), x)
-        return convolve(self.weights, "encoder/logits", mtf.cast(relu(x), tf.float32), self.config.num_tokens, 1)
+        return self._latents(mtf.cast(relu(x), tf.float32))
 
     def decode(self, x: mtf.Tensor, outputs: int) -> mtf.Tensor:
         for group, (depth, channels, stride) in reversed(list(enumerate(self.config.convblocks))):

@@ -1,1 +1,1 @@
-"""A training step as a TPU program, made without a TPU."""
+"""What a job needs and costs, before anything is rented."""

@@ -1,1 +1,1 @@
-"""From a config to checkpoints: meshes, model functions, the estimator and the run directory."""
+"""From a config to a finished run, on either engine: its inputs, the token cache, the loop and stop signals."""

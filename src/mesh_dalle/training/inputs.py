@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 
 from mesh_dalle import storage
-from mesh_dalle.config.loading import fill, fit_to_vae, replace, vae_config_of
+from mesh_dalle.config.loading import fill, fit_to_vae, replace, resized_for, vae_config_of
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.console import say, warn
 from mesh_dalle.datasets.splits import Counts, Splits, find_splits
 from mesh_dalle.datasets.tokenizer import Tokenizer
+from mesh_dalle.engines.interface import Engine
 from mesh_dalle.errors import UserError
-from mesh_dalle.training.cluster import Cluster
-from mesh_dalle.training.stored import StoredModel, architecture, checkpoint_folder, differences, split_step
+from mesh_dalle.models.pretrained import t5
+from mesh_dalle.runs.folders import COUNTS_FILE
+from mesh_dalle.runs.stored_model import StoredModel, architecture, checkpoint_folder, differences, split_step
+from mesh_dalle.training import growth
 
-COUNTS_FILE = "record_counts.json"
 _PATHS = ("dataset.train_path", "dataset.eval_path", "init_from", "vae_checkpoint_path", "token_cache")
 
 
@@ -28,12 +30,6 @@ class Inputs:
     def record_counts(self) -> Counts:
         uncounted = (split for split in self.splits.present if split.kind == "records" and not split.manifest)
         return {file.key: file.records for split in uncounted for file in split.files}
-
-
-def check_visible(cluster: Cluster, paths: dict[str, str | None]) -> None:
-    local = [f"{key} is {path}" for key, path in paths.items() if path and not storage.is_remote(path)]
-    if local and cluster.is_tpu and cluster.workers:
-        raise UserError("\n  ".join(["A pod's workers cannot read this machine's disk. Use gs:// paths:", *local]))
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -94,32 +90,52 @@ def _tokenizer(config: DalleConfig, splits: Splits, resumed: StoredModel | None)
             used = config.tokenizer or storage.join(splits.train.folder, "tokenizer.json")
             raise UserError(
                 f"The {split.name} captions in {split.folder} were not written with the tokenizer {used}. "
-                "Remove the key tokenizer if it is set, or build that dataset again with --tokenizer."
+                f"Remove the key tokenizer if it is set, or build that dataset with --overwrite --tokenizer {used}"
             )
     return tokenizer
 
 
-def _check_continues(inputs: Inputs, source: StoredModel, remedy: str) -> None:
+def _with_text_encoder(config: DalleConfig, tokenizer: Tokenizer, earlier: StoredModel | None) -> DalleConfig:
+    """A run holds its encoder, so one that is resumed or fine-tuned needs neither the files nor the network."""
+    if not config.text_encoder:
+        return config
+    if earlier:
+        return replace(config, {"text_encoder_shape": earlier.config.flat().get("text_encoder_shape")})
+    shape = t5.read_shape(config.text_encoder)
+    if Tokenizer.named(config.text_encoder).fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"text_encoder: the captions were not written with the tokenizer of {config.text_encoder}. "
+            f"Build the dataset with --tokenizer {config.text_encoder}."
+        )
+    return replace(config, {"text_encoder_shape": shape.model_dump()})
+
+
+def _check_continues(inputs: Inputs, source: StoredModel, remedy: str, *, may_grow: bool = False) -> None:
     """That the source's weights fit this config, and mean the same with this tokenizer and VAE."""
     if source.config.model_type == inputs.config.model_type:
-        if inputs.tokenizer and inputs.tokenizer.fingerprint != source.info.tokenizer_fingerprint:
+        more_words = may_grow and not inputs.config.flat().get("text_encoder")
+        own, theirs = inputs.tokenizer, source.info.tokenizer_fingerprint
+        if own and own.fingerprint != theirs and not (more_words and own.extends(source.tokenizer)):
+            flags = f"--tokenizer {source.folder}{' --add-words' * (more_words and source.tokenizer.can_grow)}"
             raise UserError(
                 f"The dataset's tokenizer is not the one that {source.folder} was trained with. "
-                f"Build the dataset with --tokenizer {source.folder}, or {remedy}."
+                f"Build the dataset with {flags}, or {remedy}."
             )
         if inputs.vae and inputs.vae.fingerprint != source.info.vae_fingerprint:
             raise UserError(
                 f"{inputs.vae.folder} is not the VAE that {source.folder} was trained with. "
                 f"Set vae_model to {source.vae.folder}, or {remedy}."
             )
-    if changed := differences(architecture(source.config), architecture(inputs.config)):
+    old, new = architecture(source.config), architecture(inputs.config)
+    old |= {key: max(old[key], new[key]) for key in growth.KEYS if may_grow and key in old and key in new}
+    if changed := differences(old, new):
         raise UserError("\n  ".join([f"{source.folder} holds another model. Match it, or {remedy}:", *changed]))
 
 
-def find_inputs(config: Config, cluster: Cluster, resumed: StoredModel | None) -> Inputs:
+def find_inputs(config: Config, engine: Engine, resumed: StoredModel | None) -> Inputs:
     """Changes nothing on disk. `resumed` is the run at `model_path`, if training carries on from it."""
     config = _with_absolute_paths(config)
-    check_visible(cluster, {key: config.flat().get(key) for key in _PATHS})
+    engine.check_visible({key: config.flat().get(key) for key in _PATHS})
     counts_file = storage.join(config.model_path, COUNTS_FILE)
     splits = find_splits(config.dataset, storage.read_json(counts_file) if storage.exists(counts_file) else {})
     init_from = StoredModel.open(config.init_from) if config.init_from and not resumed else None
@@ -127,6 +143,8 @@ def find_inputs(config: Config, cluster: Cluster, resumed: StoredModel | None) -
     if isinstance(config, DalleConfig):
         vae, tokenizer = _vae(config, resumed), _tokenizer(config, splits, resumed)
         config = fill(config, {"text_vocab_size": tokenizer.vocab_size}, "the tokenizer, with its padding token")
+        config = _with_text_encoder(config, tokenizer, resumed or init_from)
+        vae = vae.with_config(resized_for(config, vae.vae_config))
         inputs = Inputs(fit_to_vae(config, vae.vae_config), splits, tokenizer, vae, init_from)
     else:
         if not config.dataset.image_size and not splits.train.manifest:
@@ -138,8 +156,13 @@ def find_inputs(config: Config, cluster: Cluster, resumed: StoredModel | None) -
     stored_size, size = splits.train.manifest and splits.train.manifest.image_size, inputs.config.dataset.image_size
     if stored_size and stored_size < size:
         warn(f"the dataset's images have {stored_size} pixels a side, and are enlarged to the VAE's {size}.")
+    if stored_size and stored_size > size and not resumed:
+        say(f"The dataset's images have {stored_size} pixels a side, and are shrunk to the VAE's {size}.")
     if resumed:
         _check_continues(inputs, resumed, "choose another model_path")
     if init_from:
-        _check_continues(inputs, init_from, "remove init_from")
+        _check_continues(inputs, init_from, "remove init_from", may_grow=True)
+    facts = {f"The {split.name} data's fingerprint": split.fingerprint for split in splits.present}
+    steps = {"The VAE's step": inputs.vae and inputs.vae.step, "The step of init_from": init_from and init_from.step}
+    engine.processes.check_same(inputs.config.flat() | facts | steps)
     return inputs

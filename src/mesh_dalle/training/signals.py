@@ -1,38 +1,49 @@
-"""SIGTERM and Ctrl-C: wait for a checkpoint if there is unsaved work, and stop at once if there is none."""
+"""SIGTERM, SIGHUP and Ctrl-C: wait for a save if there is unsaved work, and stop at once if there is none."""
 
 import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
+from mesh_dalle import exits
 from mesh_dalle.console import say
 from mesh_dalle.errors import Interrupted
 
-_STOPS = (signal.SIGTERM, signal.SIGINT)
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SAVING = "Stopping once the work under way is done and saved. A second Ctrl-C skips the save."
+_SKIPPED = "Stopped at once. All that was saved before is sound."
+_STOPPED = "Stopped. The same command carries on from what was last saved."
 
 
 @dataclass
 class StopRequest:
     made: bool = False
     unsaved_work: bool = False
+    by_signal: int | None = None
+    may_exit: bool = True  # at a second Ctrl-C. A notebook's kernel is not ours to end.
+
+
+def _answer(request: StopRequest, signals: socket.socket) -> None:
+    """In a thread. Python's handler cannot run until a step or a TPU loop returns, and then sees two signals as one."""
+    asked = False
+    while number := signals.recv(1):
+        if number[0] == signal.SIGINT and asked:
+            say(_SKIPPED)
+            exits.at_once(Interrupted.status)
+        if number[0] in _STOPS and not asked:
+            asked = True
+            if request.unsaved_work:
+                say(_SAVING)
 
 
 @contextmanager
-def _acknowledged(request: StopRequest) -> Iterator[None]:
-    """Answers from a thread, since Python's handler cannot run until TensorFlow returns from a step or a TPU loop."""
+def _answered(request: StopRequest) -> Iterator[None]:
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-
-    def answer() -> None:
-        while number := reader.recv(1):
-            if number[0] in _STOPS and request.unsaved_work:
-                say("Stopping once the steps under way are done and saved. A second Ctrl-C skips the save.")
-                return
-
     before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    thread = threading.Thread(target=answer, daemon=True)
+    thread = threading.Thread(target=_answer, args=(request, reader), daemon=True)
     thread.start()
     with reader, writer:
         try:
@@ -44,17 +55,26 @@ def _acknowledged(request: StopRequest) -> Iterator[None]:
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request = StopRequest()
+def stop_requests(given: StopRequest | None = None) -> Iterator[StopRequest]:
+    request = given or StopRequest()
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield request
+        return
 
     def handle(number: int, frame: object) -> None:
-        insisted, request.made = request.made and number == signal.SIGINT, True
-        if insisted or not request.unsaved_work:
-            raise Interrupted("Stopped. The same command carries on from what was last saved.")
+        first, request.made = request.by_signal is None, True
+        request.by_signal = request.by_signal or number
+        if first and not request.unsaved_work:
+            raise Interrupted(_STOPPED)
+        if first and not request.may_exit:
+            say(_SAVING)
+        elif number == signal.SIGINT and not request.may_exit:
+            raise KeyboardInterrupt(_SKIPPED)
 
-    before = {number: signal.signal(number, handle) for number in _STOPS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    before = {number: signal.signal(number, handle) for number in _STOPS if number != signal.SIGHUP or not under_nohup}
     try:
-        with _acknowledged(request):
+        with _answered(request) if request.may_exit else nullcontext():
             yield request
     finally:
         for number, handler in before.items():

@@ -3,34 +3,31 @@
 import hashlib
 import itertools
 import json
+import posixpath
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-
-import numpy as np
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from typing import Any
 
 from mesh_dalle import storage
 from mesh_dalle.config.schema import DalleConfig
 from mesh_dalle.console import progress, say, warn
-from mesh_dalle.datasets import input_fns, manifest, records
+from mesh_dalle.datasets import damage, manifest, records
 from mesh_dalle.datasets.manifest import Manifest, Shard, TokenizerInfo
-from mesh_dalle.datasets.splits import File, SplitFiles, Splits, from_manifest, home_folder
-from mesh_dalle.errors import Failure, UserError
-from mesh_dalle.training import estimators
-from mesh_dalle.training.cluster import Cluster
-from mesh_dalle.training.inputs import Inputs, check_visible
-from mesh_dalle.training.mesh import job_for_stored
-
-_PIXELS_PER_BATCH = 2**17  # on a device. Each TPU core is sent the whole batch, so that is capped as well.
-_LARGEST_BATCH = 128
+from mesh_dalle.datasets.splits import SplitFiles, Splits, from_manifest, home_folder
+from mesh_dalle.engines.interface import Engine
+from mesh_dalle.errors import Damaged, Failure, UserError
+from mesh_dalle.training import encoding
+from mesh_dalle.training.inputs import Inputs
 
 
 class _Cache:
-    """Of one split."""
+    """Of one split, as far as the shard that holds its first `examples`, or whole."""
 
-    def __init__(self, inputs: Inputs, split: SplitFiles) -> None:
+    def __init__(self, inputs: Inputs, split: SplitFiles, examples: int | None) -> None:
         assert isinstance(inputs.config, DalleConfig) and inputs.vae and inputs.tokenizer
         self.config, self.vae, self.tokenizer, self.split = inputs.config, inputs.vae, inputs.tokenizer, split
+        self._inputs = inputs
         self.recipe = {
             "dataset_fingerprint": split.fingerprint,
             "image_size": self.config.dataset.image_size,
@@ -40,67 +37,48 @@ class _Cache:
         content = [manifest.FORMAT_VERSION, self.vae.fingerprint, self.tokenizer.fingerprint, self.recipe]
         name = f"tokens-{split.name}-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
         self.folder = storage.join(self.config.token_cache or home_folder(self.config.dataset), name)
+        starts = itertools.accumulate((file.records for file in split.files[:-1]), initial=0)
+        self._wanted = range(sum(start < (examples or split.records) for start in starts))
 
-    def _receipt(self, shard: int) -> str:
-        """Written after a shard, and so marks it as done."""
-        return storage.join(self.folder, f"{self.split.name}-{shard:05}.json")
+    def _receipt(self, number: int) -> str:
+        """Written after a shard, and so marks it as done until there is a manifest."""
+        return storage.join(self.folder, f"{self.split.name}-{number:05}.json")
 
-    def _records(self, source: File, tokens: Iterator[np.ndarray], lengths: Counter[int]) -> Iterator[bytes]:
-        for number, payload in enumerate(records.read_records(source.path), 1):
-            example = records.decode_example(payload)
-            ids = [*example.get("caption", [b""]), *example.get("more_captions", [])]
-            if not all(isinstance(token, int) and 0 <= token < self.tokenizer.vocab_size for token in ids):
-                raise UserError(
-                    f"{source.path}, record {number:,}: `caption` must hold ids below {self.tokenizer.vocab_size:,}. "
-                    "Set tokenizer to the one that wrote them, or convert the files with `mesh-dalle build-dataset`."
-                )
-            captions: dict = {name: example[name] for name in input_fns.CAPTION_FEATURES if name in example}
-            lengths.update([len(captions["caption"]), *captions.get("more_caption_lengths", [])])
-            crops = list(itertools.islice(tokens, self.config.crops_per_image))
-            if len(crops) < self.config.crops_per_image:
-                raise Failure(f"Encoding stopped in {source.path}, at record {number:,}. Run the command again.")
-            yield records.encode_example(captions | {"tokens": np.ravel(crops).tolist()})
+    def _receipts(self, numbers: Iterable[int]) -> dict[int, Any]:
+        present, found = {storage.join(self.folder, name) for name in storage.names(self.folder)}, {}
+        for number in (number for number in numbers if self._receipt(number) in present):
+            with suppress(Damaged):  # its shard is encoded again
+                found[number] = storage.read_json(self._receipt(number))
+        return found
 
-    def _encode(self, shards: list[int], cluster: Cluster) -> None:
-        check_visible(cluster, {"the VAE": self.vae.folder})
-        job = job_for_stored(self.vae.config, cluster)
-        each = max(1, _PIXELS_PER_BATCH // self.config.dataset.image_size**2)
-        size = job.plan.whole_batch(min(each * job.plan.devices, _LARGEST_BATCH))
-        crops, left = self.config.crops_per_image, sum(self.split.files[shard].records for shard in shards)
-        images = lambda: input_fns.encoding_batches(self.vae.vae_config, self.config, self.split, shards, size)  # noqa: E731
-        with (
-            progress("Encoding", self.split.records * crops, (self.split.records - left) * crops) as advance,
-            closing(estimators.predict(job, self.vae.checkpoint, "encode", images, size)) as batches,
+    def _drop_receipts(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            storage.remove(self._receipt(number))
+
+    def _manifest(self) -> Manifest | None:
+        try:
+            found = manifest.read_manifest(self.folder)
+        except Damaged:
+            return None
+        own = self.vae.fingerprint, self.tokenizer.fingerprint, len(self.split.files)
+        if found and own != (
+            found.vae_fingerprint,
+            found.tokenizer and found.tokenizer.fingerprint,
+            len(found.shards.get(self.split.name, [])),
         ):
+            raise UserError(f"{self.folder} holds tokens of another VAE or tokenizer. Delete it to have it made again.")
+        return found
 
-            def grids() -> Iterator[np.ndarray]:
-                for batch in batches:
-                    yield from batch["tokens"]
-                    advance(size)
-
-            tokens = grids()
-            for shard in shards:
-                lengths, name = Counter[int](), f"{self.split.name}-{shard:05}.tfrecords"
-                written = records.write_shard(
-                    self.folder, name, self._records(self.split.files[shard], tokens, lengths)
-                )
-                storage.write_json(self._receipt(shard), {"shard": written.model_dump(), "caption_lengths": lengths})
-            list(batches)  # a TPU shuts its feeds down at the end of the input
-
-    def _build(self, cluster: Cluster) -> Manifest:
-        shards = range(len(self.split.files))
-        left = [shard for shard in shards if not storage.exists(self._receipt(shard))]
-        resuming = (
-            f"; {len(shards) - len(left):,} of {len(shards):,} shards are done" if len(left) < len(shards) else ""
-        )
-        say(f"Encoding {self.split.records:,} {self.split.name} images into {self.folder}{resuming}.")
-        if left:
-            self._encode(left, cluster)
-        receipts = [storage.read_json(self._receipt(shard)) for shard in shards]
-        lengths = sum((Counter(receipt["caption_lengths"]) for receipt in receipts), Counter())
+    def _from_receipts(self) -> Manifest | None:
+        receipts = self._receipts(self._wanted).values()
+        if len(receipts) < len(self._wanted):
+            return None
+        lengths = Counter[str]()
+        for receipt in receipts:
+            lengths.update(receipt["caption_lengths"])
         source = self.split.manifest and self.split.manifest.tokenizer
         name, size = self.config.tokenizer or "gpt2", self.tokenizer.vocab_size
-        done = Manifest(
+        return Manifest(
             kind="tokens",
             image_size=self.config.dataset.image_size,
             tokenizer=source or TokenizerInfo(name=name, vocab_size=size, fingerprint=self.tokenizer.fingerprint),
@@ -108,42 +86,149 @@ class _Cache:
             vae_fingerprint=self.vae.fingerprint,
             build=self.recipe | {"caption_lengths": dict(lengths)},
         )
-        done.write(self.folder)
-        for shard in shards:
-            storage.remove(self._receipt(shard))
-        return done
 
-    def files(self, cluster: Cluster) -> SplitFiles:
-        found = manifest.read_manifest(self.folder)
-        if found is None:
-            try:
-                storage.make_folder(self.folder)
-            except OSError as error:
-                raise UserError(f"Cannot keep tokens in {self.folder} ({error.strerror}). Set token_cache.") from error
-            waiting = f"Waiting for another process that is writing {self.folder}."
-            with storage.locked(self.folder, waiting, wait=True):
-                found = manifest.read_manifest(self.folder) or self._build(cluster)
-        made_with = found.vae_fingerprint, found.tokenizer and found.tokenizer.fingerprint
-        files = from_manifest(self.folder, found, self.split.name)
-        if not files or made_with != (self.vae.fingerprint, self.tokenizer.fingerprint):
-            raise UserError(f"{self.folder} holds tokens of another VAE or tokenizer. Delete it to have it made again.")
+    @property
+    def _is_whole(self) -> bool:
+        return len(self._wanted) == len(self.split.files)
 
-        lengths, limit = (
-            {int(n): count for n, count in found.build["caption_lengths"].items()},
-            self.config.text_seq_len,
-        )
+    def _found(self) -> SplitFiles | None:
+        """None unless every wanted shard is there."""
+        listing = self._manifest() or (None if self._is_whole else self._from_receipts())
+        if listing is None:
+            return None
+        listing.shards[self.split.name][len(self._wanted) :] = []
+        try:
+            return from_manifest(self.folder, listing, self.split.name)
+        except UserError:  # a shard is missing or cut short
+            return None
+
+    def _is_there(self, shard: Shard, damaged: str | None) -> bool:
+        path = storage.join(self.folder, shard.file)
+        return path != damaged and storage.size_if_there(path) == shard.bytes
+
+    def _listed(self) -> dict[int, Shard]:
+        if finished := self._manifest():
+            return dict(zip(self._wanted, finished.shards[self.split.name], strict=False))
+        return {number: Shard(**receipt["shard"]) for number, receipt in self._receipts(self._wanted).items()}
+
+    def _copy_from(self, earlier: "_Cache") -> None:
+        """From the cache of the same dataset before it grew. A copy keeps each cache whole by itself."""
+        missing = set(self._wanted) - self._receipts(self._wanted).keys()
+        shards = [(number, shard) for number, shard in earlier._listed().items() if number in missing]
+        with progress(f"Copying tokens from {earlier.folder}", len(shards)) as advance:
+            for number, shard in shards:
+                lengths = Counter[int]()
+                with suppress(Damaged, FileNotFoundError):  # then it is encoded
+                    payloads = list(records.read_records(storage.join(earlier.folder, shard.file)))
+                    for example in map(records.decode_example, payloads):
+                        lengths.update(map(len, records.caption_ids(example)))
+                    if records.write_shard(self.folder, shard.file, payloads) == shard:
+                        self._write_receipt(number, shard, lengths)
+                advance(1)
+
+    def _write_receipt(self, number: int, shard: Shard, lengths: Counter[int]) -> None:
+        storage.write_json(self._receipt(number), {"shard": shard.model_dump(), "caption_lengths": lengths})
+
+    def _left_to_do(self, damaged: str | None) -> list[int]:
+        finished = self._manifest()
+        for split in [] if finished else self.split.before_appends:
+            self._copy_from(_Cache(self._inputs, split, None))
+        listed = self._listed()
+        lost = [number for number, shard in listed.items() if not self._is_there(shard, damaged)]
+        self._drop_receipts(lost)
+        if lost:
+            names = ", ".join(listed[number].file for number in lost[:9])
+            say(f"Encoding again what is missing or damaged in {self.folder}: {names}.")
+        if not finished:
+            images = sum(self.split.files[n].records for n in self._wanted if n not in listed or n in lost)
+            resuming = f"; {len(listed):,} of {len(self._wanted):,} shards are done" if listed else ""
+            say(f"Encoding {images:,} {self.split.name} images into {self.folder}{resuming}.")
+        return sorted({*self._wanted} - listed.keys() | {*lost})
+
+    def _encode(self, numbers: list[int], engine: Engine) -> None:
+        left = dict.fromkeys(numbers)
+        with (
+            damage.named(lambda: (self.split.files[number].path for number in left)),
+            closing(encoding.encode(self.config, self.vae, self.split, numbers, self.folder, engine)) as shards,
+        ):
+            for number, shard, lengths in shards:
+                self._write_receipt(number, shard, lengths)
+                del left[number]
+
+    def _finish(self, encoded: list[int]) -> None:
+        if damage.has_changed(self.split):
+            self._drop_receipts(encoded)
+            raise Failure(f"The data in {self.split.folder} was replaced while it was encoded. Run the command again.")
+        if finished := self._manifest():
+            for number, receipt in self._receipts(encoded).items():  # another device may round to other tokens
+                finished.shards[self.split.name][number] = Shard(**receipt["shard"])
+            finished.write(self.folder)
+            self._drop_receipts(encoded)
+        elif self._is_whole and (finished := self._from_receipts()):
+            finished.write(self.folder)
+            self._drop_receipts(self._wanted)
+
+    def _writing(self, is_first: bool) -> AbstractContextManager[None]:
+        try:
+            storage.make_folder(self.folder)
+        except OSError as error:
+            if storage.is_remote(self.folder):
+                raise
+            raise UserError(f"Cannot keep tokens in {self.folder} ({error.strerror}). Set token_cache.") from error
+        waiting = f"Waiting for another process that is writing {self.folder}."
+        return storage.locked(self.folder, waiting, wait=True) if is_first else nullcontext()
+
+    def _warn_of_cut_captions(self, counts: dict[str, int]) -> None:
+        lengths, limit = {int(length): count for length, count in counts.items()}, self.config.text_seq_len
         if cut := sum(count for length, count in lengths.items() if length > limit):
             warn(
                 f"{cut:,} of {sum(lengths.values()):,} {self.split.name} captions are cut to text_seq_len, which is "
                 f"{limit}. The longest has {max(lengths):,} tokens."
             )
-        return files
+
+    def files(self, engine: Engine, damaged: str | None) -> SplitFiles:
+        processes = engine.processes
+        found = None if damaged and posixpath.dirname(damaged) == self.folder else self._found()
+        if processes.any(found is None):
+            with self._writing(processes.is_first):
+                left = processes.from_first(lambda: self._left_to_do(damaged))
+                self._encode(left[processes.index :: processes.count], engine.alone())
+                processes.wait()
+                processes.from_first(lambda: self._finish(left))
+                found = self._found()
+        if found is None or found.manifest is None:
+            raise UserError(
+                f"Some of the tokens are not in {self.folder}. Set token_cache to a folder that all hosts share."
+            )
+        self._warn_of_cut_captions(found.manifest.build["caption_lengths"])
+        return found
 
 
-def split_tokens(inputs: Inputs, split: SplitFiles, cluster: Cluster) -> SplitFiles:
-    return _Cache(inputs, split).files(cluster)
+def longest_caption(split: SplitFiles) -> int | None:
+    """In tokens. Only a token cache has counted them."""
+    return max(map(int, split.manifest.build.get("caption_lengths", ())), default=None) if split.manifest else None
 
 
-def cached_tokens(inputs: Inputs, cluster: Cluster) -> Splits:
+def check_mendable(shard: damage.DamagedShard, engine: Engine) -> None:
+    """The other hosts may be waiting for this one inside a step, from where they cannot be called back to encode."""
+    if engine.processes.count > 1:
+        with suppress(FileNotFoundError):  # another host has moved it
+            storage.rename(shard.path, f"{shard.path}.damaged")
+        raise Failure(f"{shard.path} is damaged, and is set aside. The same command encodes it again, and carries on.")
+
+
+def split_tokens(
+    inputs: Inputs, split: SplitFiles, engine: Engine, damaged: str | None = None, examples: int | None = None
+) -> SplitFiles:
+    """`damaged` is the path of a shard of tokens to encode again. With `examples`, only the shards that hold them."""
+    return _Cache(inputs, split, examples).files(engine, damaged)
+
+
+def cached_tokens(
+    inputs: Inputs, engine: Engine, damaged: str | None = None, eval_examples: int | None = None
+) -> Splits:
     train, held_out = inputs.splits
-    return Splits(split_tokens(inputs, train, cluster), held_out and split_tokens(inputs, held_out, cluster))
+    tokens = split_tokens(inputs, train, engine, damaged)
+    if held_out is None or eval_examples == 0:
+        return Splits(tokens, None)
+    return Splits(tokens, split_tokens(inputs, held_out, engine, damaged, eval_examples))

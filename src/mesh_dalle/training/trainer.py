@@ -1,114 +1,192 @@
 """Trains either model to `train_steps`, from wherever its run has got to."""
 
-from collections.abc import Callable
-from contextlib import closing, suppress
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from mesh_dalle import storage
-from mesh_dalle.compat import estimator
-from mesh_dalle.config.mesh import choose_mesh
 from mesh_dalle.config.schema import Config
+from mesh_dalle.config.trackers import check_installed
 from mesh_dalle.console import say, warn
-from mesh_dalle.datasets import input_fns
-from mesh_dalle.datasets.splits import SplitFiles, Splits
-from mesh_dalle.errors import Failure, Interrupted
-from mesh_dalle.training import checkpoints, drawing, estimators, metrics, model_fns, runs, token_cache
-from mesh_dalle.training.checkpoints import Checkpoint
-from mesh_dalle.training.cluster import Cluster
-from mesh_dalle.training.hooks import RunState, SessionRestarted, TrainingLoop
-from mesh_dalle.training.inputs import check_visible, find_inputs
-from mesh_dalle.training.logs import Logs
-from mesh_dalle.training.mesh import Job, feeds_slices
+from mesh_dalle.datasets import damage, input_fns
+from mesh_dalle.datasets.splits import Splits, describe_evaluation
+from mesh_dalle.engines import host
+from mesh_dalle.engines.interface import Engine, Job, SessionLost, Trainer
+from mesh_dalle.errors import Failure, UserError
+from mesh_dalle.runs import best, checkpoints, folders, tracking
+from mesh_dalle.runs.checkpoints import Checkpoint
+from mesh_dalle.runs.claims import Claim
+from mesh_dalle.runs.logs import Follower, Logs, UnwrittenLogs
+from mesh_dalle.runs.stored_model import StoredModel, checkpoint_folder
+from mesh_dalle.training import assessment, capacity, first_weights, run_setup, token_cache
+from mesh_dalle.training.inputs import Inputs, find_inputs
+from mesh_dalle.training.loop import TrainingLoop, TrialStep
 from mesh_dalle.training.signals import StopRequest, stop_requests
-from mesh_dalle.training.stored import Info, StoredModel, checkpoint_folder
 
 _MAX_RESTARTS = 5
 
 
-def _train_until(last_step: int, job: Job, state: RunState, split: SplitFiles, init_from: Checkpoint | None) -> None:
-    config, first_step = job.config, state.step
-    model_fn = model_fns.training(job, lambda *made: [TrainingLoop(state, *made)], None if first_step else init_from)
-    sliced = feeds_slices(config, job.plan)
-    runner = estimators.make_estimator(job, model_fn, config.model_path, config.train_batch_size, sliced=sliced)
-    try:
-        runner.train(lambda params: input_fns.training_batches(config, split, first_step), max_steps=last_step)
-    except estimator.NanLossDuringTrainingError:
-        kept = f"The checkpoint of step {state.saved_step:,} is sound" if state.saved_step else "Nothing was saved"
-        raise Failure(
-            f"Training diverged after step {state.step:,}: the loss or a gradient is not finite. {kept}. "
-            "Lower lr or raise warmup_steps; for a transformer, z_loss and qk_norm help too."
-        ) from None
-    if state.stop.made and state.step < config.train_steps:
-        raise Interrupted(f"Stopped, with step {state.step:,} saved. The same command carries on from there.")
-    if state.step < last_step:
-        raise Failure(f"The training data ran out at step {state.step:,}. Check that {split.folder} is unchanged.")
+def _rewind(run: StoredModel, claim: Claim) -> None:
+    """Clears away what lies after the run's step."""
+    claim.check()
+    checkpoints.set_aside_after(run.folder, run.step)
+    best.forget_if_after(run.folder, run.step)
+    older = [step for step in checkpoints.steps_in(run.folder) if step < run.step]
+    checkpoints.keep_only(run.folder, [*older, run.step] if run.step else [])
 
 
-def _evaluate(model: StoredModel, job: Job, split: SplitFiles, logs: Logs) -> None:
-    if job.config.predict_steps:
-        name = "samples" if model.info.vae_fingerprint else "reconstructions"
-        logs.picture(name, model.step, drawing.progress_sheet(model, job, split))
-    values: metrics.Figures = {}
-    if job.config.eval_steps:
-        batches = estimators.evaluation_batches(job, split, job.config.eval_steps)
-        values = estimators.evaluate(job, model.checkpoint, split, batches, lambda _: None)
-        say(f"step {model.step:,}, on the {split.name} split:  {metrics.describe(values)}")
-    logs.figures("eval", model.step, {"split": split.name, **values})
+@dataclass
+class _Training:
+    inputs: Inputs
+    job: Job
+    engine: Engine
+    stop: StopRequest
+    _data: Splits | None = None
+    _has_stepped: bool = False  # since the last start
 
+    def data(self, damaged: str | None = None) -> Splits:
+        """What the steps read. For a transformer that is the token cache, which this makes or mends."""
+        if self._data is None or damaged:
+            inputs, config = self.inputs, self.job.config
+            read = assessment.examples_read(config, config.eval_steps, sheet=config.predict_steps > 0)
+            self._data = token_cache.cached_tokens(inputs, self.engine, damaged, read) if inputs.vae else inputs.splits
+        return self._data
 
-def _run(job: Job, info: Info, data: Splits, step: int, init_from: Checkpoint | None, stop: StopRequest) -> int:
-    config = job.config
-    checkpoints.keep_only(config.model_path, [kept for kept in checkpoints.steps_in(config.model_path) if kept <= step])
-    evaluates = bool(config.eval_steps or config.predict_steps)
-    interval = config.steps_per_eval if evaluates else config.train_steps
-    with closing(Logs(config.model_path, step)) as logs:
-        state = RunState(config, logs, stop, first_step=step, step=step, saved_step=step)
+    @cached_property
+    def first_weights(self) -> Checkpoint | None:
+        return first_weights.gathered(self.inputs, self.engine)
+
+    def _job_for_data(self) -> Job:
+        return replace(self.job, longest_caption=token_cache.longest_caption(self.data().train))
+
+    def _trainer(self, step: int) -> closing[Trainer]:
+        config = self.job.config
+        rows = self.job.own_rows(config.train_batch_size)
+        batches = partial(input_fns.training_batches, config, self.data().train, rows=rows)
+        return closing(self.engine.trainer(self._job_for_data(), batches, None if step else self.first_weights))
+
+    def _suspects(self, step: int) -> Iterator[str]:
+        """For a bad record: the shards that were being read, then those of evaluations, then the rest."""
+        train, held_out = self.data().train, self.data().for_evaluation
+        for window in host.read(partial(input_fns.files_read_at, self.job.config, train, step)):
+            yield from (path.decode() for path in window["paths"])
+        yield from (file.path for file in itertools.chain(held_out.files, train.files))
+
+    def _mend(self, shard: damage.DamagedShard) -> None:
+        if not self.inputs.vae:
+            raise shard
+        token_cache.check_mendable(shard, self.engine)
+        self.data(shard.path)
+
+    def try_a_step(self) -> None:
+        """Finds what would stop step 1, such as too little memory, and writes nothing."""
+        try:
+            with damage.named(partial(self._suspects, 0)), self._trainer(0) as trainer:
+                trainer.train(TrialStep())
+        except damage.DamagedShard as shard:
+            self._mend(shard)
+            self.try_a_step()
+
+    def _carry_on(self, run: StoredModel, claim: Claim, followers: Sequence[Follower]) -> StoredModel:
+        processes = self.engine.processes
+        processes.from_first(partial(_rewind, run, claim))
+        logs = Logs(run.folder, run.step, claim.check, followers) if processes.is_first else UnwrittenLogs()
+        sheets = assessment.Sheets(run, self.engine, self.data().for_evaluation, self.inputs.splits.for_evaluation)
+        with closing(logs), closing(sheets), self._trainer(run.step) as trainer:
+            loop = TrainingLoop(run, self._job_for_data(), self.engine, self.data(), logs, claim, self.stop)
+            try:
+                with damage.named(lambda: self._suspects(loop.step)):
+                    return loop.run(trainer, sheets)
+            finally:
+                self._has_stepped = loop.step > run.step
+
+    def finish(self, run: StoredModel, claim: Claim, followers: Sequence[Follower]) -> StoredModel:
+        restarts, hopeless = 0, False
         while True:
-            due = state.step % interval == 0 or state.step == config.train_steps
-            if evaluates and due and logs.last_step["eval"] < state.step and not stop.made:
-                _evaluate(StoredModel(config.model_path, info, config, state.step), job, data.for_evaluation, logs)
-            if state.step >= config.train_steps:
-                return state.step
-            last_step = min((state.step // interval + 1) * interval, config.train_steps)
-            _train_until(last_step, job, state, data.train, init_from)
+            try:
+                return self._carry_on(run, claim, followers)
+            except damage.DamagedShard as shard:
+                self._mend(shard)
+                reason = f"{shard.path} was damaged"
+            except SessionLost as lost:
+                reason, restarts = str(lost).rstrip("."), restarts + 1
+                hopeless = restarts == _MAX_RESTARTS or (restarts > 1 and not self._has_stepped)
+            run = replace(run, step=checkpoints.newest_whole(run.folder) or 0)
+            if hopeless:
+                raise Failure(f"{reason}, {restarts} times. The same command carries on from step {run.step:,}.")
+            warn(f"{reason}; carrying on from step {run.step:,}.")
 
 
-def train(config: Config, cluster: Cluster, confirm_new: Callable[[str], None] | None = None) -> StoredModel:
-    """With `confirm_new`, a run that is in the way is deleted, unless that call raises."""
-    folder = checkpoint_folder(config.model_path)
-    choose_mesh(config, cluster.size)
-    check_visible(cluster, {"model_path": folder})
-    if not runs.own_info(folder):
-        inputs = find_inputs(config, cluster, None)  # a mistake in a first attempt leaves no folder behind
-        storage.make_folder(folder)
+def _announce(inputs: Inputs, resumed: StoredModel) -> None:
+    run_setup.check_resume(inputs, resumed)
+    if resumed.step < (steps := inputs.config.train_steps):
+        say(f"Resuming {resumed.folder} from step {resumed.step}.")
     else:
-        inputs = None
-    taken = f"Another trainer is running in {folder}. Stop it, or choose another model_path."
-    with storage.locked(folder, taken), stop_requests() as stop:
-        resumed = None if confirm_new else runs.resumable(folder)
-        inputs = inputs if inputs and not resumed else find_inputs(config, cluster, resumed)
-        job = Job(inputs.config, choose_mesh(inputs.config, cluster.size), cluster)
-        for warning in job.plan.warnings:
-            warn(warning)
-        if resumed:
-            runs.check_resume(inputs, resumed)
-            if resumed.step < config.train_steps:
-                say(f"Resuming {folder} from step {resumed.step}.")
-            else:
-                say(f"{folder} has had its {config.train_steps:,} steps. Raise train_steps to go on, or pass --new.")
-        elif confirm_new and runs.own_info(folder):
-            runs.check_deletable(inputs)
-            confirm_new(folder)
-            runs.clear(folder)
-        info = runs.write(inputs, resumed)
+        say(f"{resumed.folder} has had its {steps:,} steps. Raise train_steps to go on, or pass --new.")
 
-        data = token_cache.cached_tokens(inputs, cluster) if inputs.vae else inputs.splits
-        mesh = f"mesh {job.plan.shape}, layout {job.plan.layout or 'none'}"
-        say(f"{data.train.records:,} training images, on {cluster.description}; {mesh}.")
-        init_from = inputs.init_from.checkpoint if inputs.init_from else None
-        step = resumed.step if resumed else 0
-        for _ in range(_MAX_RESTARTS):
-            with suppress(SessionRestarted):
-                return StoredModel(folder, info, job.config, _run(job, info, data, step, init_from, stop))
-            step = checkpoints.newest_whole(folder) or 0
-            warn(f"the workers restarted; carrying on from step {step:,}.")
-        raise Failure(f"The workers restarted {_MAX_RESTARTS} times. The same command carries on from step {step:,}.")
+
+def _checked_inputs(config: Config, engine: Engine, resumed: StoredModel | None) -> Inputs:
+    inputs = find_inputs(config, engine, resumed)
+    capacity.check(engine.job(inputs.config), engine)
+    if inputs.config.eval_steps:
+        describe_evaluation(inputs.config.dataset, inputs.splits)
+    return inputs
+
+
+def train(
+    config: Config,
+    engine: Engine,
+    confirm_new: Callable[[str], None] | None = None,
+    stop: StopRequest | None = None,
+    followers: Sequence[Follower] = (),
+) -> StoredModel:
+    """With `confirm_new`, a run that is in the way is deleted, unless that call raises or the new one cannot start."""
+    folder, processes = checkpoint_folder(config.model_path), engine.processes
+    if config.flat().get("vqgan"):
+        raise UserError("An imported VQGAN cannot be trained here. Name its folder as a transformer's vae_model.")
+    processes.check_same(config.flat() | {"--new": bool(confirm_new)})
+    if processes.is_first:
+        check_installed(config.trackers)
+    engine.job(config)  # refuses a mesh that does not fit the devices
+    engine.check_visible({"model_path": folder})
+    inputs = None
+    if not processes.from_first(lambda: bool(folders.own_info(folder))):
+        inputs = _checked_inputs(config, engine, None)  # a mistake in a first attempt leaves no folder behind
+        processes.from_first(partial(storage.make_folder, folder))
+    with ExitStack() as held:
+        if processes.is_first:
+            taken = f"Another trainer is running in {folder}. Stop it, or choose another model_path."
+            held.enter_context(storage.locked(folder, taken))
+        stop = held.enter_context(stop_requests(stop))
+        steps_seen = processes.from_first(partial(checkpoints.steps_in, folder))
+        resumed = None if confirm_new else folders.resumable(folder, processes)
+        inputs = inputs if inputs and not resumed else _checked_inputs(config, engine, resumed)
+        for source in {split.folder for split in inputs.splits.present if split.manifest}:
+            held.enter_context(storage.in_use(source, f"{source} is being built again. Wait for that.", shared=True))
+        training = _Training(inputs, engine.job(inputs.config), engine, stop)
+        capacity.announce(training.job, engine)
+        replacing = confirm_new and processes.from_first(lambda: bool(folders.own_info(folder)))
+        if resumed:
+            _announce(inputs, resumed)
+        elif confirm_new and replacing:
+            run_setup.check_deletable(inputs)
+            processes.from_first(partial(confirm_new, folder))
+            say("Trying one step of the new run before the old one is deleted.")
+            training.try_a_step()
+
+        claim = Claim(folder)
+        processes.from_first(claim.make)  # only now, so that a mistaken command does not stop a trainer that is well
+        if replacing:
+            processes.from_first(partial(folders.clear, folder))
+        elif processes.from_first(partial(checkpoints.steps_in, folder)) != steps_seen:  # that trainer has saved since
+            resumed = folders.resumable(folder, processes)
+        info = run_setup.write_once(inputs, resumed, processes)
+        mesh = f"mesh {training.job.plan.shape}, layout {training.job.plan.layout or 'none'}"
+        say(f"{training.data().train.records:,} training images, on {engine.description}; {mesh}.")
+        if inputs.tokenizer and not config.flat()["text_encoder"]:
+            processes.from_first(partial(run_setup.list_words, inputs, training.data().train, resumed))
+        run = StoredModel(folder, info, inputs.config, resumed.step if resumed else 0)
+        trackers = held.enter_context(tracking.trackers_of(run)) if processes.is_first else []
+        return training.finish(run, claim, [*followers, *trackers])

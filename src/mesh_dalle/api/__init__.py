@@ -1,0 +1,1 @@
+"""`build_dataset` and `train`, for Python programs and for the commands."""

@@ -1,0 +1,101 @@
+"""`mesh_dalle.train`."""
+
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mesh_dalle import arguments
+from mesh_dalle.arguments import Path
+from mesh_dalle.compat import short_errors
+from mesh_dalle.config.loading import Keywords, config_from
+from mesh_dalle.config.schema import Config
+from mesh_dalle.console import say
+from mesh_dalle.engines import choice
+from mesh_dalle.engines.interface import Engine
+from mesh_dalle.errors import Interrupted
+from mesh_dalle.inference.model import Model
+from mesh_dalle.runs import best
+from mesh_dalle.runs.logs import Follower
+from mesh_dalle.runs.stored_model import StoredModel
+from mesh_dalle.training import trainer
+from mesh_dalle.training.signals import StopRequest
+
+OnLog = Callable[[int, dict[str, Any]], object]
+
+
+class _Callback:
+    """What `on_log` raises is kept until the work is saved."""
+
+    def __init__(self, on_log: OnLog | None, stop: StopRequest) -> None:
+        self._on_log, self._stop = on_log, stop
+        self.error: BaseException | None = None
+
+    def figures(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
+        if kind != "train" or self._on_log is None or self.error:
+            return
+        try:
+            answer = self._on_log(step, dict(values))
+        except (Exception, SystemExit) as error:
+            self.error, answer = error, True
+        # Only True: a lambda that ends in `file.write(...)` or a plot returns something truthy by accident.
+        if answer is True or answer is np.True_:
+            self._stop.made = True
+
+    def picture(self, name: str, step: int, png: bytes) -> None:
+        pass
+
+
+def run_training(
+    config: Config,
+    engine: Engine,
+    confirm_new: Callable[[str], None] | None,
+    stop: StopRequest | None = None,
+    followers: Sequence[Follower] = (),
+) -> StoredModel:
+    """`train` without loading the result, for the commands, which own their process and may be one host of many."""
+    with short_errors():
+        run = trainer.train(config, engine, confirm_new, stop, followers)
+    say(f"{run.folder} holds the run at step {run.step:,}: checkpoints, config.json and metrics.jsonl.")
+    if config.keep_best and (kept := best.read(run.folder)):
+        say(f"The best {kept.figure}, {kept.value:.4g}, is that of {run.folder}/model.ckpt-{kept.step}.")
+    return run
+
+
+@arguments.public()
+def train(
+    config: Path | Mapping[str, Any],
+    *,
+    on_log: OnLog | None = None,
+    new: bool = False,
+    gpu_ids: Sequence[str | int] = (),
+    tpu: str | None = None,
+    engine: str | None = None,
+    **settings: Any,
+) -> Model:
+    """Trains a VAE or a transformer, or carries on with it. `config` is a name, a path or a dict of keys.
+
+    `settings` are config keys too, and win. `on_log(step, figures)` gets each line of metrics.jsonl, and may return
+    True to save and stop. `new=True` deletes the run at `model_path` first, without asking.
+    """
+    given = arguments.plain("config", config) if isinstance(config, Mapping) else arguments.path("config", config)
+    checked = config_from(given, Keywords.of(settings))
+    arguments.require(on_log is None or callable(on_log), "on_log", on_log, "a function of (step, figures)")
+    confirm_new = (lambda folder: None) if arguments.switch("new", new) else None
+    devices, stop = choice.engine_for_python(gpu_ids, tpu, engine), StopRequest(may_exit=False)
+    callback, stopped = _Callback(on_log, stop), "Stopped, with the last step saved."
+    try:
+        run_training(checked, devices, confirm_new, stop, [callback])
+    except Interrupted as interruption:
+        stopped = str(interruption)
+        if not stop.made:
+            raise
+        if not stop.by_signal:
+            say(stopped)
+    if callback.error:
+        raise callback.error
+    if stop.by_signal:  # even if the last step had begun, since the caller's next job must not start
+        raise KeyboardInterrupt(stopped) if stop.by_signal == signal.SIGINT else Interrupted(stopped)
+    with short_errors():
+        return Model(StoredModel.open(checked.model_path), devices)

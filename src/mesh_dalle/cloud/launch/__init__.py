@@ -1,0 +1,1 @@
+"""Starts a trainer on a TPU VM, and sees it through preemptions."""

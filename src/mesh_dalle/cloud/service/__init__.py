@@ -1,0 +1,1 @@
+"""The Cloud TPU API: naming, ordering, watching and deleting TPUs."""

@@ -1,0 +1,154 @@
+"""Cloud TPU API v2 through google-cloud-tpu. Every call has a time-out, and every error is a `Failure`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mesh_dalle.cloud.service.libraries import needs_tpu_extra
+from mesh_dalle.cloud.service.names import Tpu, Zone, endpoint
+from mesh_dalle.cloud.service.order import Order
+from mesh_dalle.cloud.service.refusals import LOG_IN, Missing, NoCapacity, Unavailable, explain
+from mesh_dalle.cloud.service.state import Resource, Sighting, last_part, queue_of
+from mesh_dalle.console import warn
+from mesh_dalle.errors import Failure, UserError
+
+with needs_tpu_extra():
+    import google.auth
+    import requests  # type: ignore[import-untyped, unused-ignore]
+    from google.api_core import exceptions, retry
+    from google.auth import exceptions as auth_errors
+    from google.auth.credentials import AnonymousCredentials, Credentials
+    from google.auth.transport.requests import AuthorizedSession
+    from google.cloud import tpu_v2
+    from google.cloud.tpu_v2.services.tpu.transports import TpuRestTransport
+    from google.protobuf import descriptor_pb2, descriptor_pool, json_format
+
+T = TypeVar("T")
+
+# The service's guide shows operations with metadata of this type, which the client does not know. Without a
+# declaration it would fail on the answer to a request that has already created a TPU.
+descriptor_pool.Default().Add(
+    descriptor_pb2.FileDescriptorProto(
+        name="mesh_dalle/operation.proto", package="google.cloud.common", message_type=[{"name": "OperationMetadata"}]
+    )
+)
+
+
+def _as_json(message: Any) -> Resource:
+    return json_format.MessageToDict(type(message).pb(message))
+
+
+def _credentials() -> Credentials:
+    if endpoint().startswith("http://"):
+        return AnonymousCredentials()  # a token is never sent unencrypted
+    try:
+        return google.auth.default(scopes=TpuRestTransport.AUTH_SCOPES)[0]
+    except auth_errors.DefaultCredentialsError as error:
+        raise UserError(f"No Google Cloud credentials: {error}\n{LOG_IN}") from error
+
+
+@dataclass(frozen=True)
+class Api:
+    project: str
+    client: tpu_v2.TpuClient
+    session: AuthorizedSession
+    timeout: float = 30  # seconds for one request
+    patience: float = 60  # seconds for which a request that is safe to repeat is repeated
+
+    @classmethod
+    def connect(cls, project: str) -> "Api":
+        credentials = _credentials()
+        client = tpu_v2.TpuClient(transport=TpuRestTransport(host=endpoint(), credentials=credentials))
+        return cls(project, client, AuthorizedSession(credentials))
+
+    def _once(self, request: Callable[[], T]) -> T:
+        try:
+            return request()
+        except exceptions.GoogleAPICallError as error:
+            message = error.message.split(": ", 1)[-1]  # after "METHOD URL: "
+            raise explain(error.response.status_code, message, self.project) from error
+        except (auth_errors.TransportError, requests.RequestException, json_format.ParseError) as error:
+            raise Unavailable(f"No usable answer from {endpoint()}: {error}") from error
+        except auth_errors.GoogleAuthError as error:
+            if error.retryable:
+                raise Unavailable(f"The credentials could not be renewed: {error}") from error
+            raise UserError(f"The credentials have expired or are not valid: {error}\n{LOG_IN}") from error
+
+    def _insist(self, request: Callable[[], T]) -> T:
+        policy = retry.Retry(
+            retry.if_exception_type(Unavailable), timeout=self.patience, on_error=lambda error: warn(str(error))
+        )
+        try:
+            return policy(self._once)(request)
+        except exceptions.RetryError as error:
+            raise Unavailable(f"{error.cause}\nCheck your connection, then try again.") from error
+
+    def get(self, url: str, **query: str) -> requests.Response:
+        def request() -> requests.Response:
+            response = self.session.get(url, params=query, timeout=self.timeout)
+            if not response.ok:
+                raise exceptions.from_http_response(response)
+            response.json()  # a captive portal's page is no answer
+            return response
+
+        return self._insist(request)
+
+    def _list(self, method: Callable[..., Any], zone: Zone) -> list[Resource]:
+        return self._insist(lambda: [_as_json(item) for item in method(parent=zone.path, timeout=self.timeout)])
+
+    def accelerator_types(self, zone: Zone) -> list[str]:
+        return [last_part(item["name"]) for item in self._list(self.client.list_accelerator_types, zone)]
+
+    def runtimes(self, zone: Zone) -> list[str]:
+        return [last_part(item["name"]) for item in self._list(self.client.list_runtime_versions, zone)]
+
+    def node(self, tpu: Tpu) -> Resource:
+        """Empty if there is none."""
+        try:
+            return _as_json(self._insist(lambda: self.client.get_node(name=tpu.path, timeout=self.timeout)))
+        except Missing:
+            return {}
+
+    def look(self, tpu: Tpu) -> Sighting:
+        node = self.node(tpu)
+        direct = node and "queuedResource" not in node
+        queues = [] if direct else self._list(self.client.list_queued_resources, tpu.zone)
+        return Sighting(tpu, node, queue_of(tpu.name, node, queues))
+
+    def create(self, order: Order, patience: float) -> str:
+        """Returns the operation's name. It is sent once: if the answer is lost, only a look can tell what happened."""
+        parent, name, body = order.tpu.zone.path, order.tpu.name, order.body(patience)
+        method: Callable[..., Any]
+        if order.queue is None:
+            method, request = self.client.create_node, tpu_v2.CreateNodeRequest()
+            fields = {"parent": parent, "nodeId": name, "node": body}
+        else:
+            method, request = self.client.create_queued_resource, tpu_v2.CreateQueuedResourceRequest()
+            fields = {"parent": parent, "queuedResourceId": name, "queuedResource": body}
+        json_format.ParseDict(fields, type(request).pb(request))
+        return self._once(lambda: method(request, timeout=self.timeout)).operation.name
+
+    def delete(self, seen: Sighting) -> str:
+        """Returns the operation's name. Deleting a queued resource by force takes its node along."""
+        method: Callable[..., Any]
+        if seen.queue:
+            method, request = self.client.delete_queued_resource, {"name": seen.queue["name"], "force": True}
+        else:
+            method, request = self.client.delete_node, {"name": seen.tpu.path}
+        return self._insist(lambda: method(request, timeout=self.timeout)).operation.name
+
+    def finished(self, operation: str) -> bool:
+        """Raises the error that an operation ended in."""
+        # The client's own get_operation rejects any field that is newer than the client.
+        answer = self.get(f"{endpoint()}/v2/{operation}").json()
+        if "error" in answer:
+            raise self.failure(answer["error"])
+        return answer.get("done", False)
+
+    def failure(self, status: Resource) -> Failure:
+        """For a google.rpc.Status, which is how operations and queued resources fail."""
+        message = status.get("message", "")
+        failure = explain(
+            exceptions.from_grpc_status(status.get("code", 2), message).code or 500, message, self.project
+        )
+        return NoCapacity(str(failure)) if isinstance(failure, Unavailable) else failure  # this outcome is certain

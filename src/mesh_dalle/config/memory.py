@@ -1,0 +1,140 @@
+"""What a training step holds on one device, by arithmetic: a true lower bound, and an estimate.
+
+The bound is what exists together when the loss is taken, even with `recompute_grad`. The estimate adds the gradients,
+and each result of a matmul or convolution that the backward pass reads. It takes element-wise work to be fused.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from mesh_dalle.config import sizes
+from mesh_dalle.config.flops import attended_pairs
+from mesh_dalle.config.loading import replace
+from mesh_dalle.config.mesh import MeshPlan, choose_mesh
+from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig, padded_vocabulary
+from mesh_dalle.config.side_networks import discriminator_layers, perceptual_layers
+from mesh_dalle.console import warn
+from mesh_dalle.errors import UserError
+
+GIB = 2**30
+
+
+class Activations(NamedTuple):
+    """Bytes for one example."""
+
+    between_blocks: int
+    inside_blocks: int
+    inside_the_largest_block: int
+    logits: int
+    copies_of_the_logits: int
+    largest_layer: int
+
+
+class Memory(NamedTuple):
+    state: int
+    least: int
+    estimate: int
+
+
+def _transformer_activations(config: DalleConfig, plan: MeshPlan, width: int) -> Activations:
+    tokens, heads = config.sequence_length, plan.ways("heads")
+    stream = tokens * config.n_embd // plan.ways("embed_dim")
+    hidden = tokens * 4 * config.n_embd // plan.ways("intermediate_expanded")
+    # The stream after attention; the queries, keys, values and their mixture; the hidden layer. Then the scores.
+    vectors = stream + 4 * tokens * config.n_embd // heads + hidden
+    shape = config.text_seq_len, config.image_grid, config.conv_kernel
+    insides = [vectors + int(attended_pairs(kind, *shape)) * config.n_heads // heads for kind in config.attention_kinds]
+    text, image = (padded_vocabulary(size) for size in (config.predicted_text_ids, config.image_vocab_size))
+    logits = (config.text_seq_len * text + config.image_grid**2 * image) // plan.ways("vocab_dim")
+    return Activations(
+        between_blocks=width * stream * config.n_layers,
+        inside_blocks=width * sum(insides),
+        inside_the_largest_block=width * max(insides),
+        logits=width * logits,
+        copies_of_the_logits=2,  # with their gradient
+        largest_layer=width * max(stream, hidden),
+    )
+
+
+def _vae_activations(config: VaeConfig, width: int) -> Activations:
+    *layers, last = sizes.convolutions(config)
+    results = [(layer, width * layer.side**2 * layer.outputs) for layer in layers if layer.copies]
+    between = sum(size * layer.copies for layer, size in results if layer.ends_block)
+    inside = sum(size * layer.copies for layer, size in results if not layer.ends_block)
+    largest = max(size for _, size in results)
+    beside = [*perceptual_layers(config), *3 * [*discriminator_layers(config)]]  # those that gradients pass through
+    kept = width * sum(layer.copies * layer.side**2 * layer.outputs for layer in beside)
+    # The logits are float32, and so are the soft codes and their gradient.
+    return Activations(between, inside + kept, largest + kept, 4 * last.side**2 * last.outputs, 3, largest)
+
+
+def activations(config: Config, plan: MeshPlan) -> Activations:
+    width = 2 if config.bf_16 else 4
+    if isinstance(config, VaeConfig):
+        return _vae_activations(config, width)
+    return _transformer_activations(config, plan, width)
+
+
+def memory(config: Config, plan: MeshPlan) -> Memory:
+    each, state, microbatches = activations(config, plan), sizes.state_bytes(config, plan), plan.microbatches(config)
+    examples = config.train_batch_size // plan.ways("batch_dim") // microbatches
+    gradients = 4 * sizes.parameters(config, plan) * (2 if microbatches > 1 else 1)  # a microbatch's, and their sum
+    kept = each.between_blocks + (each.inside_the_largest_block if config.recompute_grad else each.inside_blocks)
+    passing = each.copies_of_the_logits * each.logits + 2 * each.largest_layer  # a layer's gradient in, and out
+    least = state + examples * (each.between_blocks + each.logits)
+    return Memory(state, least, state + gradients + examples * (kept + passing))
+
+
+def as_flags(changes: Mapping[str, Any]) -> list[str]:
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in changes.items()}
+    return [word for key, text in texts.items() for word in ("--set", f"{key}={text}")]
+
+
+def in_microbatches(config: Config, examples: int) -> dict[str, Any]:
+    """The keys for that many examples at a time on a device."""
+    no_usage = {"usage_weight": 0} if config.flat().get("usage_weight") else {}  # which needs the whole batch
+    return {"tokens_per_mb_per_replica": examples * max(1, config.sequence_length), **no_usage}
+
+
+def _savings(config: Config, plan: MeshPlan, *, can_split: bool) -> Iterator[tuple[dict[str, Any], str]]:
+    yield {"bf_16": True}, "halves the activations"
+    yield {"recompute_grad": True}, "keeps only the input of each block"
+    yield {"split_optimizer_state": True}, "divides Adam's state among the devices"
+    yield {"optimizer": "adafactor", "beta_1": 0, "lr": 0.01}, "drops Adam's two copies of the weights"
+    yield {"ema_decay": 0}, "drops a copy of the weights"
+    if can_split:
+        ways = 2 * plan.ways("heads")
+        yield {"mesh_shape": f"data:{plan.devices // ways},model:{ways}", "layout": None}, "splits the weights further"
+
+
+def advice(config: Config, plan: MeshPlan, capacity: int, *, can_split: bool = True) -> list[str]:
+    """Changes that are valid and save memory, the most first."""
+    before, helpful = memory(config, plan).estimate, []
+    examples = config.train_batch_size // plan.ways("batch_dim") // plan.microbatches(config)
+    fewer = [in_microbatches(config, examples >> halvings) for halvings in range(1, examples.bit_length())]
+    enough = [keys for keys in fewer if memory(replace(config, keys), plan).estimate <= capacity] or fewer[-1:]
+    microbatches = [(keys, "takes fewer examples at a time") for keys in enough[:1]]
+    for changes, effect in (*microbatches, *_savings(config, plan, can_split=can_split)):
+        try:
+            changed = replace(config, changes)
+            after = memory(changed, choose_mesh(changed, plan.devices)).estimate
+        except UserError:
+            continue
+        if after < 0.99 * before:
+            helpful.append((after, f"{' '.join(as_flags(changes))} {effect}: about {after / GIB:,.1f} GiB"))
+    smaller = "convblocks or num_tokens" if isinstance(config, VaeConfig) else "n_embd or n_layers"
+    return [*(tip for _, tip in sorted(helpful)), f"more memory, or a smaller train_batch_size, {smaller}"]
+
+
+def check_fits(
+    config: Config, plan: MeshPlan, needed: Memory, capacity: int, where: str, *, can_split: bool = True
+) -> None:
+    """Refuses only by the bound. The estimate may be wrong either way, so it warns."""
+    if needed.estimate <= capacity:
+        return
+    tips = "\n  ".join(["These would help:", *advice(config, plan, capacity, can_split=can_split)])
+    has = f"{where} has {capacity / GIB:,.1f}. {tips}"
+    if needed.least > capacity:
+        raise UserError(f"Training needs at least {needed.least / GIB:,.1f} GiB, and {has}")
+    warn(f"training may need about {needed.estimate / GIB:,.1f} GiB, and {has}")

@@ -1,0 +1,1 @@
+"""The builder: from captioned images in any layout to a dataset."""

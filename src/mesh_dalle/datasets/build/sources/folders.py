@@ -1,0 +1,185 @@
+"""Folders of images, with a file of captions beside each, a class's name on the folder, or no captions."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from mesh_dalle import storage
+from mesh_dalle.datasets.build.settings import SourceOptions
+from mesh_dalle.datasets.build.sources import names
+from mesh_dalle.datasets.build.sources.cells import with_found
+from mesh_dalle.datasets.build.sources.json_lines import metadata_captions
+from mesh_dalle.datasets.build.sources.rows import Location, Piece, Problem, Row, is_image_name
+from mesh_dalle.datasets.build.sources.text import MAX_LINE_LENGTH, file_captions
+from mesh_dalle.datasets.build.workspace import UNFINISHED, is_dataset
+from mesh_dalle.datasets.manifest import FILE_NAME
+
+_TEXT_SUFFIXES = (".txt", ".caption")
+NOT_CAPTIONS = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
+_NOT_DATA = ("__MACOSX", "_tmp", "@eaDir")  # left by macOS's zip, img2dataset and Synology drives
+
+
+class Listing(NamedTuple):
+    folder: str
+    subfolders: list[str]
+    files: list[str]
+
+
+def listing_of(folder: str) -> Listing:
+    subfolders, files = storage.folders_and_files(folder)
+    visible = [name for name in subfolders if not name.startswith(".") and name not in _NOT_DATA]
+    return Listing(folder, visible, [name for name in files if not name.startswith(".")])
+
+
+def walk(root: str) -> Iterator[Listing]:
+    """In sorted order, leaving out hidden files and the datasets that this program built."""
+    seen, pending = set(), [root]
+    while pending:
+        folder = pending.pop()
+        if (real := folder if storage.is_remote(folder) else os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        listing = listing_of(folder)
+        if not ((FILE_NAME in listing.files or UNFINISHED in listing.subfolders) and is_dataset(folder)):
+            yield listing
+            pending += [os.path.join(folder, name) for name in reversed(listing.subfolders)]
+
+
+class Pair(NamedTuple):
+    image: str
+    texts: list[str] | Problem  # cat.png goes with cat.txt or cat.png.txt, and likewise with .caption
+    metadata: str | None  # and with cat.json
+
+
+class Pairing:
+    """Of the names in one folder."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self.images = list(filter(is_image_name, files))
+        self._others: dict[str, list[str]] = defaultdict(list)
+        for name in files:
+            if name.lower().endswith((*_TEXT_SUFFIXES, ".json")):
+                self._others[names.folded(name)].append(name)
+        self._exact = {key for image in self.images for key in (image, _stem(image))} if self._others else set()
+
+    def _beside(self, image: str, suffix: str) -> list[str]:
+        """The file with the very same name wins, and belongs to no image of another spelling."""
+        keys = (image, _stem(image))
+        found = [name for key in keys for name in self._others.get(names.folded(key + suffix), ())]
+        own = [name for name in found if _stem(name) in keys]
+        return own[:1] or [name for name in found if _stem(name) not in self._exact]
+
+    def __iter__(self) -> Iterator[Pair]:
+        for image in self.images:
+            found = [self._beside(image, suffix) for suffix in _TEXT_SUFFIXES] if self._others else []
+            unclear = next((each for each in found if each[1:]), None)
+            texts = names.ambiguous(unclear) if unclear else [name for each in found for name in each]
+            yield Pair(image, texts, next(iter(self._beside(image, ".json")), None) if self._others else None)
+
+    def unpaired(self) -> list[str]:
+        """The caption and .json files that go with no image."""
+        used = {name for pair in self if not isinstance(pair.texts, Problem) for name in (*pair.texts, pair.metadata)}
+        return [name for group in self._others.values() for name in group if name not in used]
+
+    def lone_texts(self) -> list[str]:
+        return [x for x in self.unpaired() if x.lower().endswith(_TEXT_SUFFIXES) and not NOT_CAPTIONS.match(x)]
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def distant_pairs(root: str, texts: set[str]) -> dict[str, tuple[str, ...]]:
+    """Pairs images/a/1.png with texts/a/1.txt: by the path below the top folder, else by a stem that is unique.
+
+    An image has its caption file or, where that is not certain, all the files that share its stem.
+    """
+    listings = walk(root) if texts else ()
+    left = texts | {os.path.join(x.folder, pair.image) for x in listings for pair in Pairing(x.files) if not pair.texts}
+    pairs: dict[str, tuple[str, ...]] = {}
+    for keep in (slice(1, None), slice(-1, None)):
+        groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for path in left:
+            groups[tuple(names.folded(_stem(_below(root, path))).split("/")[keep])].append(path)
+        for group in (group for key, group in groups.items() if key and texts.intersection(group)):
+            for image in set(group) - texts:
+                pairs[image] = tuple(sorted(path for path in group if path != image))[:9]
+                left -= {*group} if len(group) == 2 else set()
+    return pairs
+
+
+def _below(root: str, path: str) -> str:
+    return path.removeprefix(root).lstrip("/")
+
+
+def _read(path: str) -> bytes | Problem:
+    try:
+        with storage.open_file(path) as file:
+            return file.read(MAX_LINE_LENGTH + 1)
+    except OSError as error:
+        if storage.is_remote(path):  # which may well answer next time
+            raise
+        return Problem("no caption", str(error))
+
+
+def metadata_in(path: str, options: SourceOptions) -> Iterator[list[str] | Problem]:
+    content, keys = _read(path), options.caption_columns or [None]
+    return (content if isinstance(content, Problem) else metadata_captions(path, content, x, options) for x in keys)
+
+
+def _captioned(row: Row, folder: str, pair: Pair, options: SourceOptions) -> Row:
+    if isinstance(pair.texts, Problem):
+        return row._replace(problem=pair.texts)
+    found: Iterable[list[str] | Problem]
+    if pair.texts:
+        from_img2dataset = _stem(pair.image).isdigit() and pair.metadata is not None
+        contents = {path: _read(path) for path in (os.path.join(folder, name) for name in pair.texts)}
+        found = (
+            x if isinstance(x, Problem) else file_captions(path, x, options, whole_by_default=from_img2dataset)
+            for path, x in contents.items()
+        )
+    elif options.caption_template:
+        found = [[options.caption_of_class(os.path.basename(names.absolute(folder)))]]
+    elif pair.metadata:
+        found = metadata_in(os.path.join(folder, pair.metadata), options)
+    else:
+        found = [Problem("no caption", "no .txt or .caption file has its name; --no-captions keeps it")]
+    return with_found(row, found)
+
+
+def _row(root: str, path: str) -> Row:
+    return Row(root, None, _below(root, path), location=Location(path))
+
+
+def _paired_row(piece: Piece, distant: dict[str, tuple[str, ...]], options: SourceOptions, pair: Pair) -> Row:
+    row = _row(piece.root, path := os.path.join(piece.path, pair.image))
+    if elsewhere := distant.get(path):
+        texts = [names.absolute(elsewhere[0])]
+        pair = pair._replace(
+            texts=names.ambiguous(_below(piece.root, x) for x in elsewhere) if elsewhere[1:] else texts
+        )
+    return _captioned(row, piece.path, pair, options)
+
+
+def read_folder(piece: Piece, options: SourceOptions) -> Iterator[Row]:
+    pairing = Pairing(listing_of(piece.path).files)
+    if piece.kind == "plain":
+        yield from (_row(piece.root, os.path.join(piece.path, image)) for image in pairing.images)
+        return
+    paired = partial(_paired_row, piece, dict(piece.distant_captions), options)
+    yield from storage.concurrently(paired, pairing, lambda _: storage.is_remote(piece.path))
+    for text in piece.lone_texts:
+        yield _row(piece.root, text)._replace(problem=Problem("missing image", "no image, or several, with its name"))
+
+
+def read_image(path: str, options: SourceOptions) -> Row:
+    """One image named by itself, as a shell's wildcard does."""
+    folder, name = os.path.split(path)
+    row = Row(path, None, name, location=Location(path))
+    beside = [key + suffix for key in (name, _stem(name)) for suffix in (*_TEXT_SUFFIXES, ".TXT")]
+    (pair,) = Pairing([name, *(text for text in beside if storage.exists(os.path.join(folder, text)))])
+    is_captioned = (pair.texts or options.caption_template) and not options.no_captions
+    return _captioned(row, folder, pair, options) if is_captioned else row

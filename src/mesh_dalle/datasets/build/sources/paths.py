@@ -1,0 +1,81 @@
+"""Finding the files that a caption list names."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from mesh_dalle import storage
+from mesh_dalle.console import say
+from mesh_dalle.datasets.build.sources import names, splits
+from mesh_dalle.datasets.build.sources.rows import Location, Problem, Row, is_image_name, is_url
+
+_ROWS_TRIED = 200
+_USUAL_FOLDERS = (
+    *("images", "Images", "Flicker8k_Dataset", "Flickr8k_Dataset"),
+    *("flickr30k_images", "flickr30k-images", "flickr30k_images/flickr30k_images"),
+)
+_LEFT_OUT_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+
+
+class OnlyUrls(Exception):
+    pass
+
+
+def located(path: str, rows: Iterator[Row], image_root: str | None) -> Iterator[Row]:
+    """The rows of the list at `path`, each with its image's location."""
+    head, finder = list(islice(rows, _ROWS_TRIED)), names.Finder()
+    listed = [row.image for row in head if row.image and not row.location]
+    if listed and all(map(is_url, listed)):
+        raise OnlyUrls
+    root = image_root or _find_root(path, listed, finder)
+    for row in chain(head, rows):
+        if row.problem or row.location:
+            yield row
+        elif is_url(row.image):
+            yield row._replace(problem=Problem("URL", "download it, and write the file's path in its place"))
+        elif isinstance(found := _find(root, row.image, finder), Problem):
+            yield row._replace(problem=found)
+        elif found:
+            yield row._replace(location=Location(found), split=row.split or _split_of(row.image))
+        else:
+            yield row._replace(problem=Problem("missing image", _why_missing(root, row.image)))
+
+
+def _split_of(name: str) -> str | None:
+    first, slash, _ = name.removeprefix("./").removeprefix("images/").partition("/")
+    return first if slash and splits.is_held_out(first) is not None else None
+
+
+def _find(root: str, name: str, finder: names.Finder) -> str | Problem | None:
+    if (found := finder.find(root, name)) or is_image_name(name) or not name.strip():
+        return found
+    others = [x for suffix in _LEFT_OUT_SUFFIXES if isinstance(x := finder.find(root, name + suffix), str)]
+    return names.ambiguous(others) if others[1:] else next(iter(others), None)
+
+
+def dangling(path: str) -> str | None:
+    if os.path.islink(path) and not os.path.exists(path):
+        return f"a link to {os.readlink(path)}, which is not there"
+    return None
+
+
+def _why_missing(root: str, name: str) -> str:
+    if not name.strip():
+        return "the path is empty"
+    return dangling(os.path.join(root, name)) or f"not in {root}, which --image-root can change"
+
+
+def _find_root(path: str, listed: list[str], finder: names.Finder) -> str:
+    """The list's own folder, or else the first place where COCO, Flickr or the user's shell would have the images."""
+    own = os.path.dirname(names.absolute(path))
+    split = os.path.splitext(os.path.basename(path))[0].rpartition("_")[2]  # captions_train2017.json
+    tops = [top for top in (own, os.path.dirname(own)) if top != "gs:"]
+    below = ("", split, f"images/{split}", *_USUAL_FOLDERS)
+    places = [names.absolute(os.path.join(top, name)) for top in tops for name in below]
+    is_folder = storage.is_folder if storage.is_remote(own) else os.path.isdir
+    for root in filter(is_folder, [*places, os.getcwd()] if listed else []):
+        if any(_find(root, name, finder) for name in listed):
+            if root != own:
+                say(f"Found the images of {path} in {root}.")
+            return root
+    return own

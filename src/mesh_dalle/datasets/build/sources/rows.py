@@ -1,0 +1,68 @@
+"""The one shape that every source is read into."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+# The last two cannot be decoded. They count as images so that they are reported instead of passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".bmp", ".webp", ".avif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif", ".hif", ".jxl", ".svg"),
+)
+
+
+# Reasons that are no fault of the source, and so do not count towards --max-skipped.
+NOT_DOWNLOADED, DUPLICATE = EXPECTED_REASONS = ("not downloaded", "duplicate")
+
+
+class Problem(NamedTuple):
+    reason: str  # one of a few phrases, for counting
+    detail: str
+
+
+class Location(NamedTuple):
+    """An image's bytes: a whole file, a span of an archive once that is decompressed, or a cell of a Parquet file."""
+
+    path: str
+    start: int = 0  # in Parquet, the row
+    length: int | None = None
+    column: str | None = None
+    is_built: bool = False  # whether the archive is a shard of one of our own datasets
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.length is not None or self.column is not None
+
+
+class Row(NamedTuple):
+    source: str
+    line: int | None  # from 1; where a source has no lines, the position of the entry
+    image: str = ""  # as the source names it
+    captions: Sequence[str] | None = None  # None where the source has no captions at all
+    location: Location | None = None
+    problem: Problem | None = None
+    split: str | None = None  # as the source names it
+
+
+class Piece(NamedTuple):
+    """What one process reads by itself: a file, or the images that lie directly in a folder."""
+
+    path: str
+    kind: Literal["file", "captioned", "plain", "shard"] = "file"
+    root: str = ""  # the folder that was given as a source
+    split: str | None = None
+    held_out: bool = False
+    distant_captions: tuple[tuple[str, tuple[str, ...]], ...] = ()  # for images with no caption file beside them
+    lone_texts: tuple[str, ...] = ()  # caption files that go with no image
+
+
+def is_damage(error: Exception) -> bool:
+    """Decompressors report bad bytes as an `OSError` too, but only a failure to read has a number."""
+    return not isinstance(error, MemoryError) and getattr(error, "errno", None) is None
+
+
+def is_image_name(name: str) -> bool:
+    return name.strip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_url(name: str) -> bool:
+    return name.strip().lower().startswith(("http://", "https://"))

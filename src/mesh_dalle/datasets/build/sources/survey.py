@@ -1,0 +1,184 @@
+"""Decides how a folder is read, from its files' names and a look into a few. Whatever it leaves out, it names."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from mesh_dalle import storage
+from mesh_dalle.console import say, warn
+from mesh_dalle.datasets.build.settings import SourceOptions
+from mesh_dalle.datasets.build.sources import files, folders, parquet, paths, splits
+from mesh_dalle.datasets.build.sources.rows import Piece, Problem
+from mesh_dalle.errors import UserError
+
+# Lists that are read whatever else is there: Hugging Face's, ours, COCO's and Flickr's.
+_KNOWN_LIST = re.compile(
+    r"metadata\.(jsonl|csv|parquet)|captions\.(jsonl?|csv|tsv|txt)|captions_\w+\.json|results\.csv|"
+    r"flickr8k\.token\.txt|results_\d+\.token"
+)
+# Lists that are read if they name images, however few: Karpathy's and Kohya's. Any other must name them all.
+_LIKELY_LIST = re.compile(r"metadata\.json|dataset_\w+\.json|meta_\w+\.json")
+_BOOKKEEPING = re.compile(r"\d+_stats\.json|dataset_(info|infos|dict)\.json|state\.json")  # img2dataset's, the Hub's
+_FILES_TRIED, _ROWS_TRIED, _FILES_NAMED = 50, 200, 5
+
+
+def some_of(found: Sequence[str]) -> str:
+    more = len(found) - _FILES_NAMED
+    return ", ".join(found[:_FILES_NAMED]) + f" and {more:,} more" * (more > 0)
+
+
+class _Survey:
+    def __init__(self, root: str, options: SourceOptions) -> None:
+        self.root, self.options = root, options
+        self.folders: list[str] = []
+        self.image_folders: set[str] = set()
+        self.images = 0
+        self.lists: list[str] = []
+        self.archives: list[str] = []
+        self.others: list[str] = []  # files that may hold captions or images
+        self.lone_texts: set[str] = set()
+        self.first_caption_file: str | None = None
+        self.first_metadata: str | None = None
+        self.shared_captions: list[str] = []
+        for listing in folders.walk(root):
+            self._add(listing)
+
+    def _add(self, listing: folders.Listing) -> None:
+        folder, pairing = listing.folder, folders.Pairing(listing.files)
+        self.folders.append(folder)
+        self.image_folders |= {folder} if pairing.images else set()
+        self.images += len(pairing.images)
+        self.lone_texts |= {os.path.join(folder, name) for name in pairing.lone_texts()}
+        owners = defaultdict(list)
+        for image, texts, metadata in pairing:
+            if texts:
+                self.first_caption_file = self.first_caption_file or os.path.join(folder, image)
+            for text in () if isinstance(texts, Problem) else texts[:1]:
+                owners[text].append(image)
+            self.first_metadata = self.first_metadata or (metadata and os.path.join(folder, metadata))
+        self.shared_captions += [
+            f"{os.path.join(folder, x)} ({' and '.join(own)})" for x, own in owners.items() if own[1:]
+        ]
+
+        unpaired = set(pairing.unpaired())
+        # Beside each of its shards, img2dataset leaves a Parquet file that only describes it.
+        shards = {os.path.splitext(name)[0] for name in listing.files if files.suffix_of(name) in files.ARCHIVES}
+        shards |= {name for name in listing.subfolders if name.isdigit()}
+        holds_images = None  # as its first Parquet file does, or not
+        for name in listing.files:
+            path, suffix = os.path.join(folder, name), files.suffix_of(name)
+            if _KNOWN_LIST.fullmatch(name.lower()):
+                self.lists.append(path)
+            elif suffix in files.ARCHIVES:
+                self.archives.append(path)
+            elif suffix == ".parquet" and os.path.splitext(name)[0] not in shards:
+                holds_images = parquet.holds_images(path) if holds_images is None else holds_images
+                (self.archives if holds_images else self.others).append(path)
+            elif suffix in (".txt", ".json", ".parquet") and name not in unpaired:
+                continue
+            elif suffix in (*files.LISTS, *files.REMEDIES) or files.is_compressed_tar(name):
+                if not _BOOKKEEPING.fullmatch(name) and not folders.NOT_CAPTIONS.match(name):
+                    self.others.append(path)
+            elif not suffix and not storage.is_remote(path) and (link := paths.dangling(path)):
+                warn(f"{path} is {link}.")
+
+    def _why_not_a_list(self, path: str) -> str | None:
+        """None if some of its first rows name an image that is there."""
+        try:
+            rows = list(islice(files.read_file(path, self.options), _ROWS_TRIED))
+        except UserError as error:
+            return str(error)
+        if any(row.location and not row.problem for row in rows):
+            return None
+        reason, detail = Counter(row.problem for row in rows if row.problem).most_common(1)[0][0] if rows else ("", "")
+        return f"{path} gives no image with a caption" + f" ({reason}: {detail})" * bool(reason) + "."
+
+    def _unlisted_images(self, lists: list[str]) -> int:
+        if not self.images or any(_LIKELY_LIST.fullmatch(os.path.basename(path).lower()) for path in lists):
+            return 0
+        rows = (row for path in lists for row in files.read_file(path, self.options))
+        return self.images - len({hash(row.location) for row in rows if row.location})
+
+    def _file_pieces(self, chosen: list[str]) -> Iterator[Piece]:
+        return (Piece(path, root=self.root, split=splits.of_file(path, self.root)) for path in chosen)
+
+    def _folder_pieces(self, distant: dict[str, tuple[str, ...]] | None) -> Iterator[Piece]:
+        pairs, lone = defaultdict(list), defaultdict(list)
+        for image, found in (distant or {}).items():
+            pairs[os.path.dirname(image)].append((image, found))
+        for text in sorted(self.lone_texts - _claimed(distant or {})) if distant is not None else ():
+            lone[os.path.dirname(text)].append(text)
+        for folder in (x for x in self.folders if x in self.image_folders or x.rstrip("/") in lone):
+            own = folder.rstrip("/") or "/"
+            piece = Piece(folder, "plain" if distant is None else "captioned", self.root)
+            yield piece._replace(
+                split=splits.of_folder(folder, self.root),
+                distant_captions=tuple(pairs[own]),
+                lone_texts=tuple(lone[own]),
+            )
+
+    def _has_metadata_captions(self) -> bool:
+        found = folders.metadata_in(self.first_metadata, self.options) if self.first_metadata else []
+        return any(not isinstance(each, Problem) for each in found)
+
+    def _through(self, lists: list[str]) -> list[Piece]:
+        say(f"Taking the images listed in {some_of(lists)}.")
+        if self.first_caption_file:
+            warn(f"the caption files beside images such as {self.first_caption_file} are not read, only the lists.")
+        self._name_unread([path for path in self.others if path not in lists])
+        return list(self._file_pieces(lists + self.archives))
+
+    def _name_unread(self, unread: list[str]) -> None:
+        if unread:
+            warn(f"not read: {some_of(unread)}. If one holds captions or images that you want, give it as a source.")
+
+    def pieces(self) -> list[Piece]:
+        options, has_images = self.options, bool(self.image_folders)
+        if not has_images and not self.archives and not self.lists:
+            self.archives = list(filter(files.is_compressed_tar, self.others))  # otherwise likely unpacked already
+            self.others = [path for path in self.others if not files.is_compressed_tar(path)]
+        if options.no_captions and (has_images or self.archives):
+            self._name_unread(list(filter(files.is_compressed_tar, self.others)))
+            return [*self._folder_pieces(None), *self._file_pieces(self.archives)]
+        if self.lists:
+            return self._through(self.lists)
+
+        distant = folders.distant_pairs(self.root, self.lone_texts)
+        if has_images and (self.first_caption_file or _claimed(distant) or self._has_metadata_captions()):
+            if self.shared_captions:
+                warn(f"these caption files each go with several images: {some_of(self.shared_captions)}.")
+            self._name_unread([path for path in self.others if path not in self.lone_texts])
+            return [*self._folder_pieces(distant), *self._file_pieces(self.archives)]
+
+        candidates = [path for path in self.others if not files.is_compressed_tar(path)]
+        candidates.sort(key=self.lone_texts.__contains__)
+        tried = {path: self._why_not_a_list(path) for path in candidates[:_FILES_TRIED]}
+        if lists := [path for path, complaint in tried.items() if not complaint]:
+            last_was_a_list = lists[-1] == candidates[len(tried) - 1]
+            lists += candidates[len(tried) :] * last_was_a_list
+            if (unlisted := self._unlisted_images(lists)) <= 0:
+                return self._through(lists)
+            partly = f"{some_of(lists)} would leave out {unlisted:,} of its images. For captions, give that instead."
+            tried = {lists[0]: partly}
+        complaints = "\n  ".join(map(str, list(tried.values())[:_FILES_NAMED]))
+        if not has_images and not self.archives:
+            raise UserError(f"{self.root} holds no images" + (f".\n  {complaints}" if tried else " and lists none."))
+        if has_images and tried and not options.caption_template:
+            warn(f"{self.root} is read without captions.\n  {complaints}")
+            self._name_unread([path for path in self.others if path not in list(tried)[:_FILES_NAMED]])
+        else:
+            self._name_unread(self.others)
+        if len(self.image_folders) > 1 and not options.caption_template:
+            say("To caption each image by its folder's name, pass --caption-template 'a photo of a {}'.")
+        self.lone_texts.clear()
+        return [*self._folder_pieces({} if options.caption_template else None), *self._file_pieces(self.archives)]
+
+
+def _claimed(distant: dict[str, tuple[str, ...]]) -> set[str]:
+    return {found[0] for found in distant.values() if len(found) == 1}
+
+
+def pieces_of(root: str, options: SourceOptions) -> list[Piece]:
+    return _Survey(root, options).pieces()

@@ -1,0 +1,34 @@
+"""The tokenizer that a build uses: the one that was named, fitted to the captions if need be."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from mesh_dalle.datasets.build.settings import TOKENIZER_CAPTIONS, Settings
+from mesh_dalle.datasets.manifest import TokenizerInfo
+from mesh_dalle.datasets.tokenizer import Tokenizer
+from mesh_dalle.errors import UserError
+
+
+def named(settings: Settings) -> Tokenizer | None:
+    if settings.tokenizer == "bpe":
+        return None
+    tokenizer = Tokenizer.named(settings.tokenizer)
+    if settings.bpe_dropout and not tokenizer.is_bpe:
+        raise UserError(f"--bpe-dropout needs a BPE tokenizer, and {settings.tokenizer} is not one. Use bpe or gpt2.")
+    if settings.add_words and not tokenizer.can_grow:
+        raise UserError(f"--add-words needs a BPE like bpe or gpt2, and {settings.tokenizer} is not one. Leave it out.")
+    return tokenizer
+
+
+def fitted(tokenizer: Tokenizer | None, captions: Iterable[str], settings: Settings) -> Tokenizer:
+    if tokenizer and not settings.add_words:
+        return tokenizer
+    fit = tokenizer.with_words if tokenizer else Tokenizer.train
+    return fit(islice(captions, TOKENIZER_CAPTIONS), settings.vocab_size)
+
+
+def save(out: str, name: str, tokenizer: Tokenizer | None) -> TokenizerInfo | None:
+    if tokenizer is None:
+        return None
+    tokenizer.save(out)
+    return TokenizerInfo(name=name, vocab_size=tokenizer.vocab_size, fingerprint=tokenizer.fingerprint)

@@ -1,0 +1,54 @@
+"""From prompts to the sampler's input."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from mesh_dalle.config.sampling import CONTROLS, NOT_GIVEN, Sampling
+from mesh_dalle.config.schema import DalleConfig
+from mesh_dalle.console import warn
+from mesh_dalle.datasets.tokenizer import Tokenizer
+
+
+def _padded_ids(tokenizer: Tokenizer, prompts: Sequence[str], length: int) -> list[list[int]]:
+    encoded = {prompt: tokenizer.encode(prompt) for prompt in dict.fromkeys(prompts)}
+    if cut := [ids for ids in encoded.values() if len(ids) > length]:
+        longest = max(cut, key=len)
+        which = "a prompt" if len(cut) == 1 else f"{len(cut):,} prompts are too long. One"
+        kept = tokenizer.decode(longest[:length])
+        warn(f"{which} of {len(longest):,} tokens was cut to the model's {length}: {kept!r}")
+    return [(encoded[prompt] + [tokenizer.vocab_size - 1] * length)[:length] for prompt in prompts]
+
+
+def _noise_keys(texts: list[list[int]], sampling: Sampling) -> np.ndarray:
+    """From the seed, the prompt and the sample's number, so a picture does not depend on what is drawn beside it."""
+    drawn, digests = Counter[str](), []
+    for name in (f"{sampling.seed} {text}" for text in texts):
+        for _ in range(sampling.candidates):
+            digests.append(hashlib.blake2b(f"{name} {drawn[name]}".encode(), digest_size=4).digest())
+            drawn[name] += 1
+    return np.frombuffer(b"".join(digests), "<i4")
+
+
+def sampler_features(
+    config: DalleConfig, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling, top: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """A row for each candidate, a prompt's together. `top` is the first rows of the grid, which every one keeps."""
+    *texts, contrast = _padded_ids(tokenizer, [*prompts, sampling.negative_prompt], config.text_seq_len)
+    count, grid = len(prompts) * sampling.candidates, config.image_grid
+    given = np.full([grid, grid], NOT_GIVEN, np.int32)
+    if top is not None:
+        given[: len(top)] = top
+    features = {
+        "text": np.repeat(np.array(texts, np.int32), sampling.candidates, 0),
+        "contrast": np.broadcast_to(np.array(contrast, np.int32), [count, len(contrast)]),
+        "given": np.broadcast_to(given.ravel(), [count, grid * grid]),
+        "noise": _noise_keys(texts, sampling),
+    }
+    for name in CONTROLS:
+        features[name] = np.full(count, getattr(sampling, name), np.int32 if name == "top_k" else np.float32)
+    if sampling.guidance <= 1:  # which favours no unlikely code
+        features["plausibility"][:] = 0
+    return features

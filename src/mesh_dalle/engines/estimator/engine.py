@@ -1,0 +1,66 @@
+"""The Estimator engine, and its training: a new graph for each stretch, restored from the run's checkpoint."""
+
+import tempfile
+from collections.abc import Sequence
+
+from mesh_dalle import storage
+from mesh_dalle.compat import short_errors
+from mesh_dalle.engines.estimator import model_fns
+from mesh_dalle.engines.estimator.cluster import Cluster
+from mesh_dalle.engines.estimator.estimators import make_estimator
+from mesh_dalle.engines.estimator.mesh import feeds_slices
+from mesh_dalle.engines.estimator.runner import EstimatorRunner
+from mesh_dalle.engines.interface import BatchesFromStep, Engine, Job, Loop, Runner, Trainer
+from mesh_dalle.errors import UserError
+from mesh_dalle.runs.checkpoints import Checkpoint
+
+
+class EstimatorTrainer(Trainer):
+    def __init__(self, job: Job, cluster: Cluster, batches: BatchesFromStep, init_from: Checkpoint | None) -> None:
+        self._job, self._cluster, self._batches, self._init_from = job, cluster, batches, init_from
+        self._runner: Runner | None = None
+
+    def train(self, loop: Loop) -> None:
+        self.close()  # the last evaluation's copy of the weights
+        job, first_step = self._job, loop.step
+        model_fn = model_fns.training(job, self._cluster, loop, self._init_from)
+        with short_errors(), tempfile.TemporaryDirectory() as scratch:  # the loop, not the estimator, owns the run
+            size = job.config.train_batch_size
+            estimator = make_estimator(job, self._cluster, model_fn, scratch, size, sliced=feeds_slices(job))
+            estimator.train(lambda params: self._batches(first_step), max_steps=loop.last_step)
+
+    def runner(self, checkpoint: Checkpoint) -> Runner:
+        self._runner = EstimatorRunner(self._job, self._cluster, checkpoint)
+        return self._runner
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+
+
+class EstimatorEngine(Engine):
+    def __init__(self, cluster: Cluster, gpus: Sequence[int] = ()) -> None:
+        self._cluster, self.gpus = cluster, gpus
+        self.description = f"{cluster.description}, through Estimator"
+        self.device_count, self.device_kind, self.is_tpu = cluster.size, cluster.kind, cluster.is_tpu
+        self.passes_records = not cluster.is_tpu  # a TPU is fed no strings
+        self.sees_local_files = not (cluster.is_tpu and cluster.workers)
+
+    def trainer(self, job: Job, batches: BatchesFromStep, init_from: Checkpoint | None = None) -> Trainer:
+        return EstimatorTrainer(job, self._cluster, batches, init_from and self._within_reach(init_from))
+
+    def runner(self, job: Job, checkpoint: Checkpoint) -> Runner:
+        return EstimatorRunner(job, self._cluster, self._within_reach(checkpoint))
+
+    def device_memory(self) -> int:
+        return self._cluster.memory()
+
+    def _within_reach(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Workers cannot read a private copy on this machine's disk."""
+        if not (self.sees_local_files or checkpoint.original or storage.is_remote(checkpoint.folder)):
+            raise UserError("A pod's workers cannot read a portable export. `mesh-dalle export` it to gs:// first.")
+        return checkpoint.original if checkpoint.original and self._cluster.workers else checkpoint
+
+    def for_a_few_pictures(self) -> Engine:
+        """Beside a TPU that is the host, since the TPU would compile another program for every call."""
+        return EstimatorEngine(Cluster()) if self.is_tpu or self._cluster.workers else self

@@ -1,0 +1,85 @@
+"""From prompts to pictures: candidates are drawn, decoded and ranked."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mesh_dalle.config.sampling import Sampling
+from mesh_dalle.config.schema import DalleConfig
+from mesh_dalle.console import warn
+from mesh_dalle.datasets import words
+from mesh_dalle.datasets.prompts import sampler_features
+from mesh_dalle.engines.interface import Progress, Runner
+from mesh_dalle.runs.stored_model import StoredModel
+from mesh_dalle.steps.graphs import Task
+
+_RANKED_AT_ONCE = 64  # so that only the candidates' tokens are held, not their pixels
+
+
+class Pictures(NamedTuple):
+    images: np.ndarray
+    scores: np.ndarray
+
+
+class Drawn(NamedTuple):
+    tokens: np.ndarray  # [pictures, grid, grid]
+    scores: np.ndarray  # [pictures]
+
+
+def warn_of_prompts(model: StoredModel, prompts: Sequence[str], sampling: Sampling) -> None:
+    assert isinstance(model.config, DalleConfig)
+    if sampling.needs_second_pass and not sampling.negative_prompt and not model.config.caption_dropout:
+        warn("guidance and best-of compare with a blank caption, which this model never saw: its caption_dropout is 0.")
+    if model.words is not None:
+        words.warn_of_unseen([*prompts, sampling.negative_prompt], model.tokenizer, model.words)
+
+
+def draw_tokens(
+    model: StoredModel,
+    transformer: Runner,
+    prompts: Sequence[str],
+    sampling: Sampling,
+    top: np.ndarray | None = None,
+    advance: Progress = lambda _: None,
+) -> Iterator[Drawn]:
+    """Every candidate, a prompt's together, in parts as they are finished."""
+    config = transformer.job.config
+    assert isinstance(config, DalleConfig)
+    features = sampler_features(config, model.tokenizer, prompts, sampling, top)
+    task: Task = "sample_in_two_passes" if sampling.needs_second_pass else "sample"
+    for part in transformer.predict_in_parts(task, features):
+        advance(len(part["score"]))
+        yield Drawn(part["tokens"].reshape(-1, config.image_grid, config.image_grid), part["score"])
+
+
+def _in_whole_groups(parts: Iterable[Drawn], group: int) -> Iterator[Drawn]:
+    waiting: list[Drawn] = []
+    count = 0
+    for part in parts:
+        waiting.append(part)
+        count += len(part.scores)
+        if ready := count // group * group:
+            tokens, scores = map(np.concatenate, zip(*waiting, strict=True))
+            yield Drawn(tokens[:ready], scores[:ready])
+            waiting, count = [Drawn(tokens[ready:], scores[ready:])], count - ready
+
+
+def best_pictures(
+    parts: Iterable[Drawn],
+    prompts: Sequence[str],
+    sampling: Sampling,
+    decode: Callable[[np.ndarray], np.ndarray],
+    match: Callable[[np.ndarray, Sequence[str]], np.ndarray] | None,
+) -> Iterator[Pictures]:
+    """A prompt's best `n`, best first: by their scores, or by `match(images, the prompt of each)`."""
+    group, first = sampling.candidates, 0
+    for tokens, scores in _in_whole_groups(parts, group):
+        if match:
+            own = [prompts[(first + row) // group] for row in range(len(tokens))]
+            batches = (slice(row, row + _RANKED_AT_ONCE) for row in range(0, len(tokens), _RANKED_AT_ONCE))
+            scores = np.concatenate([match(decode(tokens[rows]), own[rows]) for rows in batches])
+        rows = np.arange(len(tokens)).reshape(-1, group)
+        best = np.take_along_axis(rows, np.argsort(-scores[rows], kind="stable")[:, : sampling.n], 1).ravel()
+        first += len(tokens)
+        yield Pictures(decode(tokens[best]), scores[best])

@@ -1,0 +1,83 @@
+"""The README.md of a portable export, in the form that the Hugging Face Hub shows."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mesh_dalle.config.schema import DalleConfig
+from mesh_dalle.runs.checkpoints import STEP
+from mesh_dalle.runs.logs import line_at
+from mesh_dalle.runs.stored_model import StoredModel
+
+CARD_FILE, SHEET_FILE = "README.md", "samples.png"
+_LOCATIONS = {  # which say more about the trainer's machine than about the model
+    *("model_path", "dataset.train_path", "dataset.eval_path", "init_from", "token_cache", "tokenizer"),
+    *("vae_model", "vae_checkpoint_path"),
+}
+_LOGS = {"eval": "At the last evaluation", "train": "On the last training batches"}
+_SPEEDS = ("step_seconds", "model_flops_per_second", "utilisation")
+_USE_OF_A_VAE = """from pathlib import Path
+from sample import run
+
+tokens = run(Path("."), "encode", image=pixels)["tokens"]  # from uint8 [size, size, channels]
+again = run(Path("."), "decode", tokens=tokens)["image"]"""
+
+
+def _code(text: str) -> str:
+    """Indented, since no text can end such a block, as three backticks would end a fenced one."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _keys(keys: Mapping[str, Any]) -> str:
+    return _code("\n".join(f"{key}: {json.dumps(x, ensure_ascii=False)}" for key, x in keys.items()))
+
+
+def _figures(model: StoredModel) -> list[str]:
+    parts = []
+    for kind, title in _LOGS.items():
+        if line := line_at(model.folder, kind, model.step):
+            kept = {key: x for key, x in line.items() if key not in _SPEEDS}
+            parts += [
+                f"{title}:",
+                _keys({k: float(f"{x:.4g}") if isinstance(x, float) else x for k, x in kept.items()}),
+            ]
+    return parts or ["The folder that this was exported from holds no logs."]
+
+
+def _config(model: StoredModel) -> str:
+    return _keys({key: x for key, x in model.config.flat().items() if key not in _LOCATIONS})
+
+
+def card(model: StoredModel, prompts: Sequence[str], guidance: float) -> str:
+    """`prompts` are those on the sheet, and a VAE has none."""
+    vae, is_dalle = model.vae_config, isinstance(model.config, DalleConfig)
+    size, grid = vae.dataset.image_size, vae.image_grid
+    weights = sum(math.prod(shape) for name, shape in model.checkpoint.shapes.items() if name != STEP)
+    facts = f"It has {weights:,} weights, from step {model.step:,} of its training with mesh-dalle."
+    tokens = f"{size}x{size} pixels as {grid}x{grid} tokens, of {vae.num_tokens:,} codes"
+    install = "On Python 3.12 or later, with neither TensorFlow nor mesh-dalle:"
+    if is_dalle:
+        command = ["python", "sample.py", f"--prompt={prompts[0]}", "--guidance", f"{guidance:g}", "--out", "out.png"]
+        opening = [
+            "# A text-to-image model",
+            f"A DALL-E-style transformer, which draws {tokens}. {facts}",
+            f"![Its pictures, each above its prompt]({SHEET_FILE})",
+            f"These are the first draws of seed 0 with guidance {guidance:g}. None was chosen.",
+            *("## Use", install, _code(f"pip install -r requirements.txt\n{shlex.join(command)}")),
+        ]
+    else:
+        opening = [
+            *("# An image tokenizer", f"A discrete VAE, which writes {tokens}. {facts}"),
+            *("## Use", install, _code("pip install -r requirements.txt"), "Then:", _code(_USE_OF_A_VAE)),
+        ]
+    task = "text-to-image" if is_dalle else "image-to-image"
+    parts = [
+        f"---\nlibrary_name: mesh-dalle\npipeline_tag: {task}\ntags:\n- jax\n- discrete-vae\n---",
+        *opening,
+        "For a GPU or a TPU, install `jax[cuda13]` or `jax[tpu]` at the same version. `mesh_dalle.load` opens it too.",
+        *("## Figures", *_figures(model), "## Config", _config(model)),
+        *(["Its VAE:", _config(model.vae)] if is_dalle else []),
+    ]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,146 @@
+"""Between the VAE's encoder and its decoder: how a cell's latent vector becomes a code, and a code a vector again.
+
+Each kind gives `tokens` of latents, the `vectors` of tokens, and `relaxed` vectors that a gradient can pass through.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.models.ops import convolution, kernels, layers, noise
+from mesh_dalle.models.ops.kernels import Batch
+from mesh_dalle.models.ops.noise import Noise
+
+_INSIDE = 0.01  # keeps a saturated channel from rounding to a level past the last
+
+
+def kl_from_uniform(logits: tf.Tensor) -> tf.Tensor:
+    log_p = tf.nn.log_softmax(logits)
+    return tf.reduce_sum(tf.exp(log_p) * log_p, -1) + math.log(logits.shape[-1])
+
+
+def mean_kl(logits: mtf.Tensor) -> mtf.Tensor:
+    """Of each image's cells."""
+
+    def mean_kl(logits: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(kl_from_uniform(logits), [1, 2])
+
+    return kernels.apply(mean_kl, [logits], logits.shape.dims[:1])
+
+
+def gumbel_softmax(logits: mtf.Tensor, random: Noise, temperature: mtf.Tensor, *, hard: bool) -> mtf.Tensor:
+    """`hard` gives one-hot codes with the gradient of the soft ones."""
+
+    def gumbel_softmax(
+        logits: tf.Tensor, keys: tf.Tensor, temperature: tf.Tensor
+    ) -> tuple[tf.Tensor, kernels.Backward]:
+        codes, sharpness = logits.shape[-1], 1 / temperature
+        noisy = (logits + noise.gumbel(keys, tf.range(codes))) * sharpness
+        soft = tf.nn.softmax(noisy)
+
+        def backward(dy: tf.Tensor) -> tuple[tf.Tensor | None, ...]:
+            return (dy - tf.reduce_sum(dy * soft, -1, keepdims=True)) * soft * sharpness, None, None
+
+        return tf.one_hot(tf.argmax(noisy, -1), codes) if hard else soft, backward
+
+    inputs = [logits, random.rows("gumbel", logits.shape.dims[1:-1]), temperature]
+    return kernels.custom(gumbel_softmax, inputs, (logits.shape.dims, tf.float32))[0]
+
+
+def usage_kl(logits: mtf.Tensor, share: mtf.Tensor) -> mtf.Tensor:
+    """The KL from uniform of the batch's average code distribution: low when every code is used somewhere."""
+    _, height, width, codes = logits.shape.dims
+
+    def average(logits: tf.Tensor, share: tf.Tensor) -> tuple[tf.Tensor, kernels.Backward]:
+        p = tf.nn.softmax(layers.matrix(logits))
+        cell_share = tf.repeat(share / (height.size * width.size), height.size * width.size)[:, None]
+
+        def backward(dy: tf.Tensor) -> tuple[tf.Tensor, None]:
+            d_logits = (dy - tf.matmul(p, dy[:, None])) * p * cell_share
+            return tf.reshape(d_logits, logits.shape), None
+
+        return tf.matmul(cell_share, p, transpose_a=True)[0], backward
+
+    def kl(usage: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(usage * tf.log(usage * codes.size + 1e-10))
+
+    (usage,) = kernels.custom(average, [logits, share], ([codes], tf.float32))
+    return kernels.apply(kl, [usage], [])
+
+
+@dataclass(frozen=True)
+class Gumbel:
+    """The latents are logits over a learnt codebook, and training decodes a Gumbel-softmax mixture of its rows."""
+
+    weights: layers.Weights
+    codes: int
+    width: int
+    dtype: tf.DType
+    hard: bool
+
+    @property
+    def codebook(self) -> mtf.Tensor:
+        dims = [mtf.Dimension("codes", self.codes), mtf.Dimension("channels", self.width)]
+        return self.weights.normal("decoder/codebook", dims, 0.5)
+
+    def tokens(self, logits: mtf.Tensor) -> mtf.Tensor:
+        def argmax(x: tf.Tensor) -> tf.Tensor:
+            return tf.argmax(x, -1, output_type=tf.int32)
+
+        return kernels.apply(argmax, [logits], logits.shape.dims[:-1], tf.int32)
+
+    def vectors(self, tokens: mtf.Tensor) -> mtf.Tensor:
+        return layers.embed(tokens, self.codebook, self.dtype)
+
+    def relaxed(self, logits: mtf.Tensor, batch: Batch) -> mtf.Tensor:
+        mixture = gumbel_softmax(logits, Noise(batch["noise"]), batch["temperature"], hard=self.hard)
+        return layers.dense(mtf.cast(mixture, self.dtype), self.codebook)
+
+
+@dataclass(frozen=True)
+class Fsq:
+    """Finite scalar quantisation (Mentzer and others, 2023). A few channels are each rounded to a few levels, and
+    those are the token's digits. There is no codebook to collapse, and no tensor as wide as one.
+    """
+
+    weights: layers.Weights
+    levels: list[int]
+    width: int
+    dtype: tf.DType
+
+    def tokens(self, latents: mtf.Tensor) -> mtf.Tensor:
+        def join_digits(latents: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(tf.cast(tf.round(self._bounded(latents)), tf.int32) * self._place_values, -1)
+
+        return kernels.apply(join_digits, [latents], latents.shape.dims[:-1], tf.int32)
+
+    def vectors(self, tokens: mtf.Tensor) -> mtf.Tensor:
+        def split_digits(tokens: tf.Tensor) -> tf.Tensor:
+            return self._centred(tf.cast(tokens[..., None] // self._place_values % self.levels, tf.float32))
+
+        dims = convolution.image_dims(tokens.shape[0], tokens.shape[1].size, len(self.levels))
+        return self._widened(kernels.apply(split_digits, [tokens], dims, self.dtype))
+
+    def relaxed(self, latents: mtf.Tensor, batch: Batch) -> mtf.Tensor:
+        def round_straight_through(latents: tf.Tensor) -> tf.Tensor:
+            digits = self._bounded(latents)
+            return self._centred(digits + tf.stop_gradient(tf.round(digits) - digits))
+
+        return self._widened(kernels.apply(round_straight_through, [latents], dtype=self.dtype))
+
+    @property
+    def _place_values(self) -> np.ndarray:
+        return np.cumprod([1, *self.levels[:-1]], dtype=np.int32)
+
+    def _bounded(self, latents: tf.Tensor) -> tf.Tensor:
+        halves = np.array(self.levels, np.float32) / 2
+        return tf.tanh(latents) * (halves - _INSIDE) + (halves - 0.5)
+
+    def _centred(self, digits: tf.Tensor) -> tf.Tensor:
+        """Between -2 and 2, for a spread near 1."""
+        return tf.cast((digits + 0.5) * (4 / np.array(self.levels, np.float32)) - 2, self.dtype)
+
+    def _widened(self, x: mtf.Tensor) -> mtf.Tensor:
+        return convolution.convolve(self.weights, "decoder/from_digits", x, self.width, 1, gain=0.5)

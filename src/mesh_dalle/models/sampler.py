@@ -1,0 +1,131 @@
+"""Draws image tokens from the transformer: one loop inside the graph, over a key/value cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.config.sampling import CONTROLS, NOT_GIVEN
+from mesh_dalle.models.ops import attention, cache, dimensions, kernels, noise, output
+from mesh_dalle.models.ops.dimensions import length
+from mesh_dalle.models.ops.kernels import Batch
+from mesh_dalle.models.transformer import Transformer
+
+# In nats for a token. Garbage is far less likely than this can make up for, however unlikely it is with no caption.
+MOST_EVIDENCE = 1.0
+
+
+class Samples(NamedTuple):
+    tokens: mtf.Tensor  # [batch, cells]
+    score: mtf.Tensor  # [batch]: log p(image | caption), plus what the caption adds to each token's, up to a limit
+    logits: mtf.Tensor | None  # [batch, cells, codes], after guidance, if they were asked for
+
+
+def truncate(logits: tf.Tensor, temperature: tf.Tensor, top_k: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
+    """Masks all but the `top_k` likeliest codes (0: all), then all but the fewest of those that hold `top_p`."""
+    is_wanted = tf.reduce_any((top_k > 0) | (top_p < 1))  # the sort is slow
+    return tf.cond(is_wanted, lambda: _truncated(logits, temperature, top_k, top_p), lambda: logits)
+
+
+def _truncated(logits: tf.Tensor, temperature: tf.Tensor, top_k: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
+    ordered = tf.sort(logits, direction="DESCENDING")
+    allowed = tf.equal(top_k, 0)[:, None] | (tf.range(logits.shape[1]) < top_k[:, None])
+    scaled = (ordered - ordered[:, :1]) / tf.maximum(temperature, 1e-6)[:, None]
+    before = tf.cumsum(tf.nn.softmax(tf.where_v2(allowed, scaled, output.MASKED)), 1, exclusive=True)
+    allowed &= (before < top_p[:, None]) | (top_p >= 1)[:, None]
+    least = tf.reduce_min(tf.where_v2(allowed, ordered, ordered[:, :1]), 1, keepdims=True)
+    return tf.where_v2(logits >= least, logits, output.MASKED)
+
+
+def raise_only_plausible(guided: tf.Tensor, with_caption: tf.Tensor, gain: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+    """Takes back guidance's `gain` from the codes with under `share` of the best probability given the caption.
+
+    Guidance rewards a ratio of two probabilities, and that is largest for garbage, where both are tiny. Contrastive
+    decoding (Li and others, 2022) masks those codes, but where many are likely that takes the pictures' variety.
+    """
+    relative = tf.exp(with_caption - tf.reduce_max(with_caption, 1, keepdims=True))
+    return tf.where_v2(relative >= share[:, None], guided, guided - tf.nn.relu(gain))
+
+
+def _choose(logits: tf.Tensor, given: tf.Tensor, keys: tf.Tensor, *controls: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """`logits` is [batch, passes, codes]: with the caption and, if there are two, with the contrasting text."""
+    guidance, plausibility, temperature, top_k, top_p = controls
+    with_caption, without = logits[:, 0], logits[:, -1]
+    guided = without + guidance[:, None] * (with_caption - without)
+    gumbel = noise.gumbel(keys, tf.range(guided.shape[1])) * temperature[:, None]
+    log_told, log_untold = tf.nn.log_softmax(with_caption), tf.nn.log_softmax(without)
+    gain = (guidance[:, None] - 1) * (log_told - log_untold)
+    allowed = truncate(raise_only_plausible(guided, with_caption, gain, plausibility), temperature, top_k, top_p)
+    drawn = tf.argmax(allowed + gumbel, 1, output_type=tf.int32)
+    token = tf.where_v2(tf.equal(given, NOT_GIVEN), drawn, given)
+    likely, anyway = (tf.gather(x, token, batch_dims=1) for x in (log_told, log_untold))
+    return token, likely + tf.minimum(likely - anyway, MOST_EVIDENCE), guided
+
+
+def _read_text(model: Transformer, text: mtf.Tensor) -> list[mtf.Tensor]:
+    """The cache once the text is in it: each layer's keys, then its values."""
+    x, caches = model.embed_text(text), []
+    for layer, pattern in enumerate(model.patterns):
+        q, k, v = model.queries_keys_values(layer, x)
+        caches += [cache.start(k, model.config.sequence_length), cache.start(v, model.config.sequence_length)]
+        x += model.merge_heads(layer, attention.attend(q, k, v, pattern))
+        x += model.feed_forward(layer, x)
+    return caches
+
+
+def _next_logits(
+    model: Transformer, previous: mtf.Tensor, cell: mtf.Tensor, caches: Sequence[mtf.Tensor]
+) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
+    """One cell's logits, whole on every device, and the cache with that cell's position in it."""
+    position = cell + model.config.text_seq_len
+    x, written = model.embed_image(previous, mtf.reshape(cell, [length(1)])), []
+    for layer, pattern in enumerate(model.patterns):
+        q, k, v = model.queries_keys_values(layer, x)
+        keys, values = cache.write(caches[2 * layer], k, position), cache.write(caches[2 * layer + 1], v, position)
+        written += [keys, values]
+        x += model.merge_heads(layer, cache.attend(q, keys, values, position, pattern))
+        x += model.feed_forward(layer, x)
+    logits = model.logits("image", model.norm("norm", x))
+    return mtf.rename_dimension(mtf.cast(logits, tf.float32), logits.shape[1].name, "all_codes"), written
+
+
+def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: bool = False) -> Samples:
+    """Fills the cells of `batch["given"]` that are NOT_GIVEN. The second pass reads `batch["contrast"]`."""
+    mesh, passes = model.mesh, 2 if two_passes else 1
+    examples, cells = batch["given"].shape.dims
+    codes = mtf.Dimension("codes", model.config.image_vocab_size)
+    # An example's passes are neighbours in the batch, and so share a device.
+    rows = dimensions.batch(passes * examples.size)
+
+    def interleave(*texts: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.stack(texts, 1), [-1, texts[0].shape[1]])
+
+    def previous_token(tokens: tf.Tensor, cell: tf.Tensor) -> tf.Tensor:
+        return tf.tile(tf.gather(tokens, [tf.maximum(cell - 1, 0)], axis=1), [1, passes])
+
+    def choose(
+        logits: tf.Tensor, cell: tf.Tensor, tokens: tf.Tensor, keys: tf.Tensor, *controls: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        logits = tf.reshape(logits[:, : codes.size], [-1, passes, codes.size])
+        token, *rest = _choose(logits, tf.gather(tokens, cell, axis=1), noise.derive(keys, cell), *controls)
+        return tf.where_v2(tf.equal(tf.range(cells.size), cell), token[:, None], tokens), *rest
+
+    def step(cell: mtf.Tensor, tokens: mtf.Tensor, score: mtf.Tensor, *others: mtf.Tensor) -> list[mtf.Tensor]:
+        previous = kernels.apply(previous_token, [tokens, cell], [examples, length(passes)])
+        logits, carried = _next_logits(model, mtf.reshape(previous, [rows, length(1)]), cell, others)
+        tokens, gain, guided = kernels.apply_many(
+            choose,
+            [logits, cell, tokens, batch["noise"], *(batch[name] for name in CONTROLS)],
+            ([examples, cells], tf.int32),
+            ([examples], tf.float32),
+            ([examples, codes], tf.float32),
+        )
+        if keep_logits:
+            carried.append(others[-1] + mtf.einsum([guided, mtf.one_hot(cell, cells)], [examples, cells, codes]))
+        return [cell + 1, tokens, score + gain, *carried]
+
+    state = [mtf.constant(mesh, 0, dtype=tf.int32), batch["given"], mtf.zeros(mesh, [examples])]
+    texts = [batch["text"], batch["contrast"]][:passes]
+    state += _read_text(model, kernels.apply(interleave, texts, [rows, texts[0].shape[1]]))
+    state += [mtf.zeros(mesh, [examples, cells, codes])] if keep_logits else []
+    final = mtf.while_loop(lambda cell, *_: mtf.less(cell, cells.size), step, state, parallel_iterations=1)
+    return Samples(final[1], final[2], final[-1] if keep_logits else None)

@@ -1,0 +1,58 @@
+"""`plan --fit`: the fastest mesh, microbatches and recomputation that fit, by the estimates."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mesh_dalle.config import memory
+from mesh_dalle.config.accelerators import Accelerator
+from mesh_dalle.config.loading import replace
+from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.config.schema import Config, DalleConfig
+from mesh_dalle.errors import UserError
+from mesh_dalle.planning import costs
+
+# The rest is room for the estimate's error. On a GPU it is also all that JAX takes by default.
+SHARE_OF_MEMORY = 0.75
+
+Changes = dict[str, Any]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _candidates(config: Config, devices: int) -> Iterator[Changes]:
+    for model in _divisors(math.gcd(devices, config.n_heads)) if isinstance(config, DalleConfig) else [1]:
+        data = devices // model
+        if config.train_batch_size % data or config.eval_batch_size % data:
+            continue
+        mesh = {"mesh_shape": f"data:{data}" + f",model:{model}" * (model > 1), "layout": None}
+        *parts, _ = _divisors(config.train_batch_size // data)
+        batches = [{"tokens_per_mb_per_replica": None}, *(memory.in_microbatches(config, each) for each in parts)]
+        for batch, recompute in itertools.product(batches, (False, True)):
+            yield mesh | batch | {"recompute_grad": recompute}
+
+
+def fastest_that_fits(config: Config, accelerator: Accelerator) -> Changes:
+    """The keys to change. If nothing fits, those that come nearest."""
+    device, ranked = accelerator.generation, []
+    for changes in _candidates(config, accelerator.devices):
+        changed = replace(config, changes)
+        plan = choose_mesh(changed, accelerator.devices)
+        excess = max(0, memory.memory(changed, plan).estimate - SHARE_OF_MEMORY * device.memory_bytes)
+        # Dropping the VAE's usage term changes what it learns, so that comes last.
+        ranked.append(((excess, "usage_weight" in changes, costs.step_seconds(changed, plan, device)), changes))
+    if not ranked:
+        raise UserError(
+            f"train_batch_size and eval_batch_size do not divide among the {accelerator.devices} devices of a "
+            f"{accelerator.name} on any mesh. Make them multiples of {accelerator.devices}."
+        )
+    _, best = min(ranked, key=lambda candidate: candidate[0])
+    given = config.flat()
+    with suppress(UserError):  # the mesh that the config gets as it is, if any
+        given["mesh_shape"] = choose_mesh(config, accelerator.devices).shape
+    return {key: value for key, value in best.items() if given[key] != value}

@@ -1,0 +1,66 @@
+"""A step's memory, FLOPs and traffic from the best source at hand: libtpu, else the local compiler and arithmetic."""
+
+import importlib.util
+from typing import NamedTuple
+
+from mesh_dalle import stack
+from mesh_dalle.config import memory
+from mesh_dalle.config.accelerators import Accelerator
+from mesh_dalle.config.loading import replace
+from mesh_dalle.config.mesh import MeshPlan
+from mesh_dalle.config.schema import Config
+from mesh_dalle.console import say
+from mesh_dalle.planning import costs
+
+
+class Measures(NamedTuple):
+    fits: bool
+    memory_bytes: int
+    estimates: list[str]
+    compiler: str | None = None
+    flops: float | None = None
+    bytes_moved: float | None = None
+
+
+def has_libtpu() -> bool:
+    return stack.IS_CURRENT and importlib.util.find_spec("libtpu") is not None
+
+
+def _local_flops(config: Config, plan: MeshPlan) -> float:
+    from mesh_dalle.engines.interface import Job
+    from mesh_dalle.engines.xla import accounts
+
+    say("Lowering the training step. A large model takes minutes.")
+    # A compiler counts a loop's body once. The whole batch at a time is the same arithmetic, with no loop.
+    return accounts.count_flops(Job(replace(config, {"tokens_per_mb_per_replica": None}), plan))
+
+
+def _from_libtpu(config: Config, plan: MeshPlan, accelerator: Accelerator) -> Measures:
+    from mesh_dalle.engines.interface import Job
+    from mesh_dalle.engines.xla import accounts
+
+    say(f"Compiling the training step for a {accelerator.name}. A large model takes minutes.")
+    account = accounts.compile_for(Job(config, plan), accounts.tpu_devices(accelerator))
+    if account.refusal or not account.bytes_moved:
+        say(f"The compiler says: {account.refusal}")
+        return Measures(False, max(account.memory_bytes, memory.memory(config, plan).least), [], "TPU")
+    fits, microbatches = account.memory_bytes <= accelerator.generation.memory_bytes, plan.microbatches(config)
+    if microbatches == 1:
+        return Measures(fits, account.memory_bytes, [], "TPU", account.flops, account.bytes_moved)
+    once = min(account.bytes_moved, costs.optimizer_bytes(config, plan))
+    moved = once + microbatches * (account.bytes_moved - once)
+    return Measures(fits, account.memory_bytes, ["bytes_moved"], "TPU", _local_flops(config, plan), moved)
+
+
+def measure(config: Config, plan: MeshPlan, accelerator: Accelerator) -> Measures:
+    needed, capacity = memory.memory(config, plan), accelerator.generation.memory_bytes
+    if needed.least > capacity:
+        return Measures(False, needed.estimate, ["memory_bytes"])
+    if accelerator.generation.is_tpu and has_libtpu():
+        return _from_libtpu(config, plan, accelerator)
+    estimated = Measures(needed.estimate <= capacity, needed.estimate, ["fits", "memory_bytes", "bytes_moved"])
+    estimated = estimated._replace(bytes_moved=costs.bytes_moved(config, plan))
+    if not stack.IS_CURRENT:
+        say(f"No compiler is asked: that needs {stack.CURRENT}.")
+        return estimated
+    return estimated._replace(compiler="local", flops=_local_flops(config, plan))

@@ -1,0 +1,1 @@
+"""What training stores: checkpoints, run folders, exports and logs."""

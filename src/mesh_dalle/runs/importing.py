@@ -1,0 +1,100 @@
+"""A diffusers `VQModel`, written as the export of a VAE."""
+
+import uuid
+from typing import Any
+
+import numpy as np
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.config.loading import parse_config
+from mesh_dalle.config.schema import NO_DATASET, VaeConfig
+from mesh_dalle.models.ops import convolution, dimensions
+from mesh_dalle.models.pretrained.files import ModelFiles, Named, shapes_of
+from mesh_dalle.models.vae import Vae
+from mesh_dalle.runs import stored_model
+from mesh_dalle.runs.stored_model import Info
+
+# diffusers' own, for the keys that a config.json leaves out.
+_DEFAULTS: dict[str, Any] = {
+    "in_channels": 3,
+    "out_channels": 3,
+    "down_block_types": ["DownEncoderBlock2D"],
+    "up_block_types": ["UpDecoderBlock2D"],
+    "block_out_channels": [64],
+    "layers_per_block": 1,
+    "act_fn": "silu",
+    "latent_channels": 3,
+    "num_vq_embeddings": 256,
+    "norm_num_groups": 32,
+    "norm_type": "group",
+    "mid_block_add_attention": True,
+}
+_OLDER_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+
+def find(name: str) -> ModelFiles:
+    """The model itself, or the one inside a pipeline."""
+    files = ModelFiles(name, "import-vae")
+    return ModelFiles(name, "import-vae", "vqvae") if files.find("model_index.json") else files
+
+
+def config_of(files: ModelFiles, name: str, out: str, image_size: int, signed: bool | None) -> VaeConfig:
+    keys = _DEFAULTS | files.config()
+    widths = keys["block_out_channels"]
+    implemented = {key: _DEFAULTS[key] * len(widths) for key in ("down_block_types", "up_block_types")}
+    implemented |= {"act_fn": "silu", "norm_type": "group", "out_channels": keys["in_channels"]}
+    for key, value in ({"_class_name": "VQModel"} | implemented).items():
+        if keys.get(key) != value:
+            raise files.refusal(f"its {key} is {keys.get(key)}, and only {value} is implemented.")
+    if image_size < 1 or image_size % 2 ** (len(widths) - 1):
+        raise files.refusal(f"--image-size must be a multiple of {2 ** (len(widths) - 1)}, by which it shrinks a side.")
+    shape = {
+        "latent_channels": keys["latent_channels"],
+        "code_channels": keys.get("vq_embed_dim") or keys["latent_channels"],
+        "norm_groups": keys["norm_num_groups"],
+        "attention": keys["mid_block_add_attention"],
+        # No key gives the range. This one was added for aMUSEd, whose pipeline feeds pixels from 0 to 1.
+        "signed": not keys.get("lookup_from_codebook") if signed is None else signed,
+    }
+    ours = {
+        "description": f"Imported from {name}.",
+        "model_path": out,
+        "dataset": {"train_path": NO_DATASET, "image_size": image_size},
+        "train_steps": 1,
+        "eval_batch_size": 8,
+        "n_channels": keys["in_channels"],
+        "num_tokens": keys["num_vq_embeddings"],
+        "convblocks": [[keys["layers_per_block"], width, 2 if level else 1] for level, width in enumerate(widths)],
+        "usage_weight": 0,
+        "vqgan": shape,
+    }
+    config = parse_config(ours, f"the config of {name}")
+    assert isinstance(config, VaeConfig)
+    return config
+
+
+def _weights(files: ModelFiles, config: VaeConfig) -> Named:
+    def build(mesh: mtf.Mesh) -> None:
+        dims = convolution.image_dims(dimensions.batch(1), config.dataset.image_size, config.n_channels)
+        vae = Vae(mesh, config, training=False)
+        vae.decode(vae.encode(mtf.zeros(mesh, dims, tf.int32)))
+
+    def convert(ours: str) -> np.ndarray:
+        _, layer, part = ours.split("/")
+        if part == "codebook":
+            return tensors["quantize.embedding.weight"].T
+        for new, old in _OLDER_NAMES.items():
+            layer = layer if f"{layer}.weight" in tensors else layer.replace(new, old)
+        x = tensors[f"{layer}.{'bias' if part == 'bias' else 'weight'}"]
+        return x[None, None] if x.ndim == 2 else x
+
+    tensors, shapes = files.tensors("diffusion_pytorch_model"), shapes_of(build)
+    if len(tensors) > len(shapes):
+        raise files.refusal(f"it has {len(tensors)} weights, and its config.json describes only {len(shapes)}.")
+    return tensors.checked(shapes, convert)
+
+
+def write(files: ModelFiles, config: VaeConfig, out: str) -> None:
+    version, run_id = stored_model.FORMAT_VERSION, uuid.uuid4().hex
+    info = Info(format="mesh-dalle", format_version=version, kind="export", run_id=run_id, dataset_fingerprint="")
+    stored_model.write_export(out, info, config, 0, _weights(files, config))

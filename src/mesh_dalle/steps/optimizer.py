@@ -1,0 +1,145 @@
+"""From gradients to new weights: clipping, AdamW or Adafactor, and the weights' moving average."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from mesh_dalle.compat import mtf, tf
+from mesh_dalle.config.schema import Config
+from mesh_dalle.config.sizes import SMALLEST_FACTORED_SIDE
+from mesh_dalle.models import discriminator
+from mesh_dalle.models.ops import dimensions, kernels
+from mesh_dalle.models.ops.adam import Adam
+from mesh_dalle.steps import schedules
+
+STATE_MARK = "/optimizer/"  # in the name of every variable that is not a weight
+AVERAGE_SUFFIX = f"{STATE_MARK}average"
+
+_Change = tuple[mtf.Tensor, list[mtf.Operation]]  # a weight's new value, and what stores it and its state
+
+
+class Update(NamedTuple):
+    operations: list[mtf.Operation]
+    gradient_norm: mtf.Tensor
+
+
+class _Scalars(NamedTuple):
+    rate: mtf.Tensor
+    clip: mtf.Tensor  # multiplies the gradients
+    count: mtf.Tensor  # of updates, this one included
+
+
+def _zeros(shape: list[int], **_: object) -> tf.Tensor:
+    # `tf.zeros` would be folded into a constant, which the session keeps: a second copy of the state.
+    return tf.raw_ops.Empty(shape=tf.constant(shape, tf.int32), dtype=tf.float32, init=True)
+
+
+def _state(weight: mtf.Tensor, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
+    name = f"{weight.operation.name}{STATE_MARK}{name}"
+    return mtf.get_variable(weight.mesh, name, dims, initializer=_zeros, trainable=False)
+
+
+def _split_over_data(gradient: mtf.Tensor, mesh_impl: mtf.MeshImpl) -> mtf.Tensor:
+    """Gives a free dimension the batch's name, and so its mesh axis. Adam's state takes the gradient's shape."""
+    data = mesh_impl.tensor_dimension_to_mesh_axis(dimensions.batch(1))
+    ways = 1 if data is None else mesh_impl.shape[data].size
+    for dim, axis in zip(gradient.shape, mesh_impl.tensor_layout(gradient.shape), strict=True):
+        if ways > 1 and axis is None and dim.size % ways == 0:
+            return mtf.replace_dimensions(gradient, dim, dimensions.batch(dim.size))
+    return gradient
+
+
+def _decay_of(config: Config, weight: mtf.Tensor) -> float:
+    return config.weight_decay if weight.shape.ndims > 1 else 0.0  # not for gains and biases
+
+
+def _adam(
+    config: Config, weight: mtf.Tensor, gradient: mtf.Tensor, scalars: _Scalars, mesh_impl: mtf.MeshImpl
+) -> _Change:
+    adam = Adam(config.beta_1, config.beta_2, config.epsilon, _decay_of(config, weight))
+    moments = [_state(weight, name, gradient.shape.dims) for name in "mv"]
+    return adam.update(mesh_impl, [weight, *moments], [gradient, *scalars])
+
+
+def _rms(x: mtf.Tensor) -> mtf.Tensor:
+    return mtf.sqrt(mtf.reduce_mean(mtf.square(x)))
+
+
+def _forgetting_rate(count: tf.Tensor) -> tf.Tensor:
+    return count**-0.8
+
+
+def _adafactor(config: Config, weight: mtf.Tensor, gradient: mtf.Tensor, scalars: _Scalars) -> _Change:
+    """Shazeer and Stern's, with steps relative to the weight's size."""
+    stores = []
+    gradient *= scalars.clip
+    squared, forget = mtf.square(gradient) + config.epsilon_1, kernels.apply(_forgetting_rate, [scalars.count])
+
+    def running_mean(name: str, over: mtf.Dimension | None) -> mtf.Tensor:
+        old = _state(weight, name, [dim for dim in weight.shape if dim != over])
+        new = old + (mtf.reduce_mean(squared, output_shape=old.shape) - old) * forget
+        stores.append(mtf.assign(old, new))
+        return new
+
+    largest = sorted(weight.shape, key=lambda dim: -dim.size)[:2]
+    if len(largest) == 2 and largest[1].size >= SMALLEST_FACTORED_SIDE:
+        rows, columns = running_mean("rows", largest[0]), running_mean("columns", largest[1])
+        step = gradient * mtf.rsqrt(rows / mtf.reduce_mean(rows, reduced_dim=largest[1])) * mtf.rsqrt(columns)
+    else:
+        step = gradient * mtf.rsqrt(running_mean("v", None))
+    size = mtf.maximum(_rms(weight), config.epsilon_2)
+    step *= size / mtf.maximum(_rms(step), 1.0)
+    if config.beta_1:
+        momentum = _state(weight, "m", weight.shape.dims)
+        step = momentum + (step - momentum) * (1 - config.beta_1)
+        stores.append(mtf.assign(momentum, step))
+    new = weight * (1 - scalars.rate * size * _decay_of(config, weight)) - step * scalars.rate
+    return new, [mtf.assign(weight, new), *stores]
+
+
+def _moving_average(old: tf.Tensor, new: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    return new + (old - new) * keep
+
+
+def apply_gradients(
+    config: Config, gradients: Sequence[mtf.Tensor], step: tf.Tensor, mesh_impl: mtf.MeshImpl
+) -> Update:
+    """For the graph's trainable variables, in their order."""
+    mesh = gradients[0].mesh
+    if config.split_optimizer_state:
+        gradients = [_split_over_data(gradient, mesh_impl) for gradient in gradients]
+
+    def scalar(value: tf.Tensor) -> mtf.Tensor:
+        return mtf.import_tf_tensor(mesh, value, [])
+
+    def clip_factor(norm: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+        factor = tf.minimum(1.0, config.gradient_clipping / norm) if config.gradient_clipping else 1.0
+        # An infinite norm would give a factor of 0, and the run would limp on. NaN reaches the loss, and stops it.
+        return tf.where_v2(tf.is_finite(total), factor, float("nan"))
+
+    # The discriminator's gradients have another scale, and would set the clipping of the VAE's.
+    variables = list(mesh.graph.trainable_variables)
+    players = [variable.name.startswith(discriminator.SCOPE) for variable in variables]
+    halves = list(zip(players, (kernels.apply(tf.nn.l2_loss, [gradient], []) for gradient in gradients), strict=True))
+    norms = {own: mtf.sqrt(reduce(mtf.add, [x for who, x in halves if who == own]) * 2) for own in sorted({*players})}
+    rate, count = scalar(schedules.learning_rate(config, step)), scalar(tf.cast(step + 1, tf.float32))
+    # Each factor waits for every gradient, since Adam then overwrites weights that the other player's pass reads.
+    total = reduce(mtf.add, norms.values())
+    by_player = {own: _Scalars(rate, kernels.apply(clip_factor, [norm, total]), count) for own, norm in norms.items()}
+    keep = scalar(schedules.average_decay(config, step))
+
+    operations = []
+    for variable, gradient, is_discriminator in zip(variables, gradients, players, strict=True):
+        scalars = by_player[is_discriminator]
+        if config.optimizer == "adam":
+            weight, stores = _adam(config, variable.value, gradient, scalars, mesh_impl)
+        else:
+            weight, stores = _adafactor(config, variable.value, gradient, scalars)
+        operations += stores
+        if config.ema_decay and not is_discriminator:
+            average = _state(variable.value, "average", weight.shape.dims)
+            operations.append(mtf.assign(average, kernels.apply(_moving_average, [average, weight, keep])))
+    # One operation for all, because stacking variables on a large mesh needs their assignments together.
+    assignments = [operation for operation in operations if isinstance(operation, mtf.Assign)]
+    in_place = [operation for operation in operations if not isinstance(operation, mtf.Assign)]
+    return Update(in_place + mesh.graph.combine_assignments(assignments), norms[False])

@@ -1,0 +1,91 @@
+"""How a model is doing on a split: its figures, and a sheet of its pictures."""
+
+import math
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from mesh_dalle.config.sampling import Sampling
+from mesh_dalle.config.schema import Config, DalleConfig
+from mesh_dalle.console import warn
+from mesh_dalle.datasets import damage, input_fns
+from mesh_dalle.datasets.prompts import sampler_features
+from mesh_dalle.datasets.splits import SplitFiles
+from mesh_dalle.engines import host
+from mesh_dalle.engines.interface import Arrays, Engine, Progress, Runner
+from mesh_dalle.runs.stored_model import StoredModel
+from mesh_dalle.sheets import MAX_SHEET_PICTURES, contact_sheet, paired_sheet
+from mesh_dalle.steps import metrics
+
+
+def vae_runner(model: StoredModel, engine: Engine) -> Runner:
+    engine = engine.for_a_few_pictures()
+    return engine.runner(engine.job_for_stored(model.vae_config), model.vae.checkpoint)
+
+
+def batch_count(config: Config, split: SplitFiles, most: int | None) -> int:
+    return min(math.ceil(split.records / config.eval_batch_size), most or 2**31)
+
+
+def measure(runner: Runner, split: SplitFiles, count: int, advance: Progress = lambda _: None) -> metrics.Figures:
+    """On the first `count` batches."""
+    config = runner.job.config
+    size = config.eval_batch_size
+    batches = partial(input_fns.evaluation_batches, config, split, size, runner.job.own_rows(size))
+    sums = runner.evaluate(batches, count, advance)
+    return metrics.figures(sums) | {"examples": int(sums["examples"].item())}
+
+
+def _sheet_size(config: Config) -> int:
+    return min(max(1, config.predict_steps) * config.predict_batch_size, MAX_SHEET_PICTURES)
+
+
+def examples_read(config: Config, batches: int, *, sheet: bool) -> int:
+    """From the start of a split, by an evaluation."""
+    return max(batches * config.eval_batch_size, _sheet_size(config) * sheet)
+
+
+def first_examples(config: Config, split: SplitFiles, count: int) -> Arrays:
+    batches = partial(input_fns.evaluation_batches, config, split, min(count, split.records))
+    with damage.named(lambda: (file.path for file in split.files)), closing(host.read(batches)) as read:
+        return next(read)
+
+
+class Sheets:
+    """Draws the same examples at each evaluation. A transformer's VAE is loaded once, for all of them."""
+
+    def __init__(self, model: StoredModel, engine: Engine, split: SplitFiles, images: SplitFiles) -> None:
+        """`split` is what the model reads, and `images` what that was encoded from, or the same again."""
+        self._model, self._split, self._images = model, split, images
+        self._vae = vae_runner(model, engine) if isinstance(model.config, DalleConfig) else None
+        self.name = "samples" if self._vae else "reconstructions"
+
+    def draw(self, runner: Runner) -> np.ndarray:
+        return self._samples(runner, self._vae) if self._vae else self._reconstructions(runner)
+
+    def _reconstructions(self, vae: Runner) -> np.ndarray:
+        real = first_examples(vae.job.config, self._split, _sheet_size(vae.job.config))["image"]
+        return paired_sheet(real, vae.reconstruct(real), ["from codes"] * len(real))
+
+    def _samples(self, transformer: Runner, vae: Runner) -> np.ndarray:
+        config, tokenizer = transformer.job.config, self._model.tokenizer
+        assert isinstance(config, DalleConfig)
+        prompts, real = config.sample_prompts[:MAX_SHEET_PICTURES], None
+        if not prompts:
+            texts = first_examples(config, self._split, _sheet_size(config))["text"]
+            prompts, real = [tokenizer.decode(ids) for ids in texts], self._real_images(len(texts))
+        tokens = transformer.predict("sample", sampler_features(config, tokenizer, prompts, Sampling()))["tokens"]
+        made = vae.decode(tokens.reshape(-1, config.image_grid, config.image_grid))
+        return contact_sheet(list(made), prompts) if real is None else paired_sheet(real, made, prompts)
+
+    def _real_images(self, count: int) -> np.ndarray | None:
+        try:
+            return first_examples(self._model.vae_config, self._images, count)["image"]
+        except damage.DamagedShard as shard:  # a transformer reads only its tokens, so this must not stop it
+            warn(f"the sheet lacks the real images. {shard}")
+            return None
+
+    def close(self) -> None:
+        if self._vae:
+            self._vae.close()

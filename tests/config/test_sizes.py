@@ -1,0 +1,84 @@
+"""The arithmetic against the real models, and the refusals that rest on it."""
+
+import harness
+import pytest
+import shapes
+from shapes import refusal, run
+
+from mesh_dalle.config import memory, sizes
+from mesh_dalle.config.loading import load_config
+from mesh_dalle.steps.optimizer import STATE_MARK
+from mesh_dalle.training import capacity
+
+FACTORED = {"optimizer": "adafactor", "ema_decay": 0.9}
+CONFIGS = [
+    harness.vae_config(convblocks=[[1, 8, 1], [3, 40], [2, 32]], num_tokens=48, **FACTORED),
+    harness.vae_config(block_type="bottleneck", convblocks=[[3, 8, 1], [2, 16]], reconstruction_loss="logit_laplace"),
+    harness.vae_config(ema_decay=0.9, n_channels=1, **harness.SHARP),
+    harness.dalle_config(ema_decay=0.9, **harness.WITH_ENCODER),
+    harness.vae_config(quantizer="fsq", num_tokens=128),
+    harness.dalle_config(qk_norm=True),
+    harness.dalle_config(n_embd=64, n_layers=1, beta_1=0.9, **FACTORED),
+]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_parameters_and_state_are_counted_exactly(config):
+    variables = harness.trainer(config).variables()
+    assert sizes.parameters(config) == sum(x.size for name, x in variables.items() if STATE_MARK not in name)
+    assert sizes.state_bytes(config) == sum(x.nbytes for x in variables.values())
+
+
+def test_splitting_the_optimizers_state_cuts_it_over_eightfold_for_coco():
+    def beside_the_weights(split):
+        sized = ["text_vocab_size=50258", "image_vocab_size=2048", "image_grid=32", f"split_optimizer_state={split}"]
+        plan = harness.job_of(config := load_config("dalle_coco", sized)).plan
+        return sizes.state_bytes(config, plan) - 4 * sizes.parameters(config, plan)
+
+    assert beside_the_weights("false") > 8 * beside_the_weights("true")
+
+
+def test_a_mesh_divides_what_its_layout_splits():
+    config = harness.dalle_config(mesh_shape="data:2,model:2")
+    plan, split = harness.job_of(config).plan, 2 * 12 * 16**2 + 2 * 16 * (256 + 128)
+    whole = sizes.parameters(config) - split
+    assert sizes.parameters_by_split(config, plan) == {"split over model": split, "whole on every device": whole}
+    assert sizes.parameters(config, plan) == whole + split // 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("vae", {"train_batch_size": 10**7}),
+        ("vae", {"convblocks": [[2, 10**6]]}),
+        ("vae", {"convblocks": [[10**9, 8]]}),
+        ("dalle", {"train_batch_size": 10**7}),
+        ("dalle", {"n_embd": 65536}),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_anything_is_built(project, tmp_path, monkeypatch, kind, keys):
+    monkeypatch.setattr(capacity, "_machine_bytes", lambda: 32 * memory.GIB)
+    message = refusal(*project.command(kind, tmp_path / "run", **keys))
+    assert "needs at least" in message and "this machine has 32.0" in message and "These would help" in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_estimate_only_warns_and_the_size_is_told_before_step_one(project, tmp_path, monkeypatch):
+    command = project.command("vae", tmp_path / "run")
+    said = run(*command).err
+    weights = sum(x.size for name, x in shapes.variables(tmp_path / "run").items() if name.count("/optimizer/m"))
+    assert said.index(f"{weights:,} parameters") < said.index("step 2/") and "may need" not in said
+    monkeypatch.setattr(capacity, "_machine_bytes", lambda: 16 * weights)
+    assert "may need about" in run(*command, "--set", "train_steps=6", "--set", "train_batch_size=1").err
+
+
+def test_tpu_run_refuses_it_in_a_dry_run_too(monkeypatch):
+    words = ["tpu", "run", "one", "--project", "p", "--zone", "us-east1-d", "--dry-run", "--model", "dalle_12b"]
+    assert "each device of a v5e-1 has 16.0" in refusal(*words, "--accelerator", "v5e-1", "--set", "mesh_shape=null")
+    assert "warning" not in run(*words, "--accelerator", "v3-256").err
+
+
+def test_tpu_run_refuses_a_pretrained_part_that_is_only_on_this_machine(tmp_path):
+    words = ["tpu", "run", "one", "--project", "p", "--zone", "us-east1-d", "--dry-run", "--accelerator", "v3-32"]
+    assert "Hugging Face name" in refusal(*words, "--model", "vae_coco", "--set", f"perceptual_model={tmp_path}")
+    run(*words, "--model", "vae_coco_sharp")

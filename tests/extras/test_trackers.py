@@ -1,0 +1,83 @@
+"""Weights & Biases and MLflow, offline, through a stop and a resume."""
+
+import json
+
+import pytest
+import shapes
+from PIL import Image
+
+import mesh_dalle
+
+SHEET = (824, 160)  # three held-out images, each beside its reconstruction
+
+
+@pytest.fixture(scope="module")
+def tracked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tracked")
+    environment = {
+        **dict.fromkeys(["WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], str(folder)),
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_BASE_URL": "http://127.0.0.1:1",
+        "WANDB_X_DISABLE_STATS": "true",
+        "WANDB__DISABLE_STATS": "true",  # they look for a cloud TPU
+        "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        dataset = shapes.build_dataset(shapes.write_source(folder / "source"), folder / "dataset")
+        keys = {"train_steps": 40, "eval_steps": 1, "predict_steps": 1, "trackers": ["wandb", "mlflow"]}
+        project = shapes.Project(None, dataset, None, None)
+        command = project.command("vae", folder / "run", **keys)
+        assert mesh_dalle.train(command[-1], on_log=lambda step, figures: True).step < 40
+        assert "missing figures" not in shapes.run(*command, "--set", "lr=0.02").err
+        yield folder
+
+
+def losses(folder):
+    return list(zip(shapes.logged(folder / "run"), shapes.logged(folder / "run", "loss"), strict=True))
+
+
+def test_mlflow_gets_one_run_with_every_figure_and_the_sheet(tracked):
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    (run,) = client.search_runs([client.get_experiment_by_name("mesh-dalle").experiment_id])
+    assert run.info.status == "FINISHED" and run.data.params["num_tokens"] == "64"
+    assert sorted((x.step, x.value) for x in client.get_metric_history(run.info.run_id, "train/loss")) == losses(
+        tracked
+    )
+    assert run.data.metrics["eval/psnr_db"] == shapes.logged(tracked / "run", "psnr_db", "evaluations.jsonl")[-1]
+    (config,), (sheet, *_) = (list((tracked / "mlruns").rglob(name)) for name in ("config.json", "recons*.png"))
+    assert json.loads(config.read_text())["lr"] == 0.02 and Image.open(sheet).size == SHEET
+
+
+def wandb_records(file):
+    """Its log has a header of 7 bytes, then blocks of 32 KiB. A record's pieces have a checksum, length and kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, position, whole = file.read_bytes(), 7, b""
+    while position < len(content):
+        length, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
+        whole += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        position += -position % 2**15 if -position % 2**15 < 7 else 0
+        if kind in (1, 4):  # all of it, or its last piece
+            yield Record.FromString(whole)
+            whole = b""
+
+
+def test_wandb_gets_both_parts_under_one_id_with_every_figure_and_the_sheet(tracked):
+    files = sorted((tracked / "wandb").glob("offline-run-*/*.wandb"))
+    records = [record for file in files for record in wandb_records(file)]
+    starts = [record.run.run_id for record in records if record.HasField("run")]
+    assert len(files) == 2 and set(starts) == {json.loads((tracked / "run/run.json").read_text())["run_id"]}
+    items = (record.history.item for record in records if record.HasField("history"))
+    rows = [{x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in row} for row in items]
+    assert [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row] == losses(tracked)
+    assert any("eval/psnr_db" in row for row in rows)
+    (sheet,) = files[-1].parent.rglob("reconstructions*.png")
+    assert Image.open(sheet).size == SHEET

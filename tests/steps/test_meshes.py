@@ -1,0 +1,75 @@
+"""The layout, microbatches and recomputation change where the work is done, and nothing else."""
+
+import functools
+
+import harness
+import numpy as np
+import pytest
+
+MODELS = {
+    "dalle": functools.partial(
+        harness.dalle_config, attention=["row", "dense"], qk_norm=True, z_loss=1e-3, **harness.NOISY
+    ),
+    "vae": functools.partial(harness.vae_config, kl_weight=1, usage_weight=0),
+    "vae with usage_weight": harness.vae_config,
+    "fsq vae": functools.partial(harness.vae_config, quantizer="fsq", num_tokens=32),
+    "sharp vae": functools.partial(harness.vae_config, usage_weight=0, **harness.SHARP),
+    "dalle with an encoder": functools.partial(harness.dalle_config, n_layers=1, **harness.WITH_ENCODER),
+    "dalle with adafactor": functools.partial(harness.dalle_config, optimizer="adafactor", n_embd=32, lr=0.01),
+}
+MESHES = [None, "data:2", "model:2", "data:2,model:2"]
+MICROBATCHES, RECOMPUTE = {"tokens_per_mb_per_replica": 1}, {"recompute_grad": True}
+CASES = [
+    *(("dalle", mesh, {}) for mesh in MESHES[1:]),
+    *(("dalle", mesh, MICROBATCHES | RECOMPUTE) for mesh in MESHES),
+    *(("dalle", "data:2,model:2", keys) for keys in (MICROBATCHES, RECOMPUTE)),
+    *(("vae", mesh, MICROBATCHES | RECOMPUTE) for mesh in MESHES),
+    *(("vae with usage_weight", mesh, {}) for mesh in MESHES[1:]),
+    *((model, "data:2,model:2", MICROBATCHES | RECOMPUTE) for model in ("sharp vae", "dalle with an encoder")),
+    ("dalle with adafactor", "data:2,model:2", {}),
+    ("dalle", "data:2,model:2", {"split_optimizer_state": True}),
+    ("fsq vae", "data:2", MICROBATCHES | RECOMPUTE | {"split_optimizer_state": True}),
+]
+
+
+@functools.cache
+def on_one_device(model):
+    return harness.train(MODELS[model](ema_decay=0.5), 5)
+
+
+@pytest.mark.parametrize(("model", "mesh", "keys"), CASES, ids=str)
+def test_five_noisy_steps_give_the_single_device_losses_and_weights(model, mesh, keys):
+    losses, variables = harness.train(MODELS[model](ema_decay=0.5, mesh_shape=mesh, **keys), 5)
+    np.testing.assert_allclose(losses, on_one_device(model)[0], rtol=0, atol=1e-4)
+    harness.assert_same_variables(variables, on_one_device(model)[1], 1e-4)
+
+
+@pytest.mark.parametrize("model", ["dalle", "vae"])
+def test_noise_changes_with_the_step_and_the_seed(model):
+    losses = []
+    for seed in (0, 1):
+        config = MODELS[model](seed=seed)
+        program = harness.trainer(config)
+        if seed == 0:
+            weights = program.variables()
+        for step in (100, 100, 101):  # past the end of every schedule
+            program.load(weights)
+            losses.append(program(harness.random_batch(config) | {"step": step})["loss"])
+    assert losses[0] == losses[1] and len(set(losses)) == 4
+
+
+@pytest.mark.parametrize("model", ["dalle", "vae"])
+def test_bfloat16_activations_train_float32_weights_to_nearly_the_same_loss(model):
+    losses, variables = harness.train(MODELS[model](ema_decay=0.5, bf_16=True), 5)
+    assert losses != on_one_device(model)[0]
+    np.testing.assert_allclose(losses, on_one_device(model)[0], rtol=0.03)
+    assert {x.dtype.name for x in variables.values()} == {"float32"}
+
+
+def test_stacking_variables_as_on_a_pod_changes_no_result(monkeypatch):
+    expected_losses, expected = on_one_device("dalle with adafactor")
+    place = harness.place
+    monkeypatch.setattr(harness, "place", lambda *arguments: place(*arguments)._replace(stack_variables=True))
+    losses, variables = harness.train(MODELS["dalle with adafactor"](ema_decay=0.5, mesh_shape="model:2"), 5)
+    np.testing.assert_allclose(losses, expected_losses, rtol=0, atol=1e-4)
+    harness.assert_same_variables(variables, expected, 1e-4)
