@@ -1,31 +1,43 @@
 """Times `build-dataset`, start-up included: against a one-core OpenCV loop, and on ten times the rows.
 
 python -m benchmarks.build_dataset [--photos N] [--rows N]
+With the `beam` extra installed, it times a Beam build too.
 """
 
 import argparse
+import importlib.util
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+import pyarrow
+from pyarrow import parquet
+
+from benchmarks import commands
 
 WORKERS = 2
 DISTINCT_IMAGES = 200
 PHOTO_SIZE, SMALL_SIZE = 256, 32
+ROWS_IN_AN_ARCHIVE = 5000
+ON_BEAM = ("--beam", "--direct_running_mode=in_memory", "--direct_num_workers=1")
 
 
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float  # well under seconds x workers, they show that something else had the cores
     megabytes: float = 0  # the peak resident size of the command's largest process
+    serial_seconds: float = 0
 
 
 def photo(rng: np.random.Generator, width: int, height: int) -> np.ndarray:
@@ -54,6 +66,39 @@ def write_source(folder: Path, rows: int, width: int, height: int) -> Path:
     return folder / "captions.jsonl"
 
 
+def _write_tar(path: Path, samples: list[tuple[bytes, str]]) -> None:
+    with tarfile.open(path.with_suffix(".tar"), "w") as tar:
+        for number, (image, caption) in enumerate(samples):
+            for extension, content in {"jpg": image, "txt": caption.encode()}.items():
+                header = tarfile.TarInfo(f"{number}.{extension}")
+                header.size = len(content)
+                tar.addfile(header, io.BytesIO(content))
+
+
+def _write_parquet(path: Path, samples: list[tuple[bytes, str]]) -> None:
+    """As the datasets library does, but with no dictionary, which would store a repeated image once."""
+    table = pyarrow.Table.from_pylist([{"image": {"bytes": x, "path": ""}, "text": text} for x, text in samples])
+    parquet.write_table(table, path.with_suffix(".parquet"), row_group_size=100, use_dictionary=False)
+
+
+def packed(listing: Path, write: Callable[[Path, list[tuple[bytes, str]]], None]) -> Path:
+    rows, folder = list(map(json.loads, listing.read_text().splitlines())), listing.parent.with_name("packed")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for first in range(0, len(rows), ROWS_IN_AN_ARCHIVE):
+        own = rows[first : first + ROWS_IN_AN_ARCHIVE]
+        write(folder / f"{first:07}", [(listing.with_name(x["image_path"]).read_bytes(), x["caption"]) for x in own])
+    os.sync()
+    return folder
+
+
+FORMS = {
+    "Files": lambda listing: listing,
+    "Tars": lambda listing: packed(listing, _write_tar),
+    "Parquet": lambda listing: packed(listing, _write_parquet),
+}
+
+
 def time_opencv(folder: Path, rows: int) -> Cost:
     cv2.setNumThreads(1)
     started, cpu_started = time.perf_counter(), time.process_time()
@@ -65,23 +110,46 @@ def time_opencv(folder: Path, rows: int) -> Cost:
     return Cost(time.perf_counter() - started, time.process_time() - cpu_started)
 
 
-def time_build(listing: Path, rows: int, image_size: int) -> Cost:
-    out = listing.parent.with_name("dataset")
-    options = ["--out", str(out), "--image-size", str(image_size), "--workers", str(WORKERS), "--max-skipped", "0"]
-    with tempfile.TemporaryFile("w+") as log:
-        started = time.perf_counter()
-        build = subprocess.Popen([sys.executable, "-m", "mesh_dalle", "build-dataset", listing, *options], stderr=log)
-        _, status, usage = os.wait4(build.pid, 0)
+def time_build(source: Path, rows: int, image_size: int, *flags: str) -> Cost:
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as log:
+        options = ["--out", out, "--image-size", str(image_size), "--workers", str(WORKERS), "--max-skipped", "0"]
+        # A process starts with its parent's peak memory as its own, so a shell stands between.
+        command = ["sh", "-c", '"$@"; exit', "-", sys.executable, "-m", "benchmarks.serial_share", source]
+        started, used = time.perf_counter(), sum(os.times()[2:4])
+        build = subprocess.run([*command, *options, *flags], stdout=subprocess.PIPE, stderr=log)
         seconds = time.perf_counter() - started
         log.seek(0)
-        if status:
+        if build.returncode:
             sys.exit(log.read())
-    shards = json.loads((out / "manifest.json").read_text())["shards"]
+        shards = json.loads(Path(out, "manifest.json").read_text())["shards"]
     assert sum(shard["records"] for split in shards.values() for shard in split) == rows
-    shutil.rmtree(out)
-    return Cost(
-        seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    )
+    return Cost(seconds, sum(os.times()[2:4]) - used, *json.loads(build.stdout))
+
+
+def compare_photos(scratch: Path, rows: int) -> None:
+    listing = write_source(scratch / "photos", rows, 640, 480)
+    commands.print_header("Source", "Images a second", "Times the OpenCV loop", "CPU for an image", "Serial share")
+    baseline = time_opencv(listing.parent, rows)
+    commands.print_row("The OpenCV loop", f"{rows / baseline.seconds:.0f}", "", "", "")
+    jobs = [(name, form, ()) for name, form in FORMS.items()]
+    jobs += [("Tars, on Beam, in one process", FORMS["Tars"], ON_BEAM)] * bool(importlib.util.find_spec("apache_beam"))
+    for name, form, flags in jobs:
+        cost = time_build(form(listing), rows, PHOTO_SIZE, *flags)
+        rates = f"{rows / cost.seconds:.0f}", f"{baseline.seconds / cost.seconds:.2f}"
+        shares = f"{1000 * cost.cpu_seconds / rows:.2f} ms", f"{cost.serial_seconds / cost.cpu_seconds:.2%}"
+        commands.print_row(name, *rates, *shares)
+
+
+def compare_sizes(scratch: Path, rows: int) -> None:
+    listings = {count: write_source(scratch / str(count), count, 48, 36) for count in (rows, 10 * rows)}
+    commands.print_header("Source", f"Time, from {rows:,} rows to {10 * rows:,}", "Peak memory")
+    for name, form in FORMS.items():
+        few, many = (time_build(form(listing), count, SMALL_SIZE) for count, listing in listings.items())
+        commands.print_row(
+            name,
+            f"{few.seconds:.1f} s to {many.seconds:.1f} s, {many.seconds / few.seconds:.1f}x",
+            f"{few.megabytes:.0f} MB to {many.megabytes:.0f} MB, {many.megabytes / few.megabytes:.2f}x",
+        )
 
 
 def main() -> None:
@@ -89,26 +157,10 @@ def main() -> None:
     parser.add_argument("--photos", type=int, default=10_000, help="640x480 JPEGs to convert (default: %(default)s)")
     parser.add_argument("--rows", type=int, default=20_000, help="small images, then ten times (default: %(default)s)")
     args = parser.parse_args()
-
-    def report(job: str, rows: int, cost: Cost) -> None:
-        times = f"{cost.seconds:>9.1f}{cost.cpu_seconds:>9.1f}{rows / cost.seconds:>10,.0f}"
-        print(f"{job:<44}{rows:>9,}{times}{round(cost.megabytes) or '':>9}", flush=True)
-
-    print(f"{'':<44}{'images':>9}{'seconds':>9}{'of CPU':>9}{'a second':>10}{'peak MB':>9}")
     with tempfile.TemporaryDirectory() as scratch:
-        listing = write_source(Path(scratch, "photos"), args.photos, 640, 480)
-        baseline = time_opencv(listing.parent, args.photos)
-        report(f"640x480 to {PHOTO_SIZE}: OpenCV loop, one core", args.photos, baseline)
-        photos = time_build(listing, args.photos, PHOTO_SIZE)
-        report(f"640x480 to {PHOTO_SIZE}: build-dataset, {WORKERS} workers", args.photos, photos)
-        scaling = []
-        for rows in (args.rows, 10 * args.rows):
-            scaling.append(time_build(write_source(Path(scratch, str(rows)), rows, 48, 36), rows, SMALL_SIZE))
-            report(f"48x36 to {SMALL_SIZE}: build-dataset, {WORKERS} workers", rows, scaling[-1])
-    seconds, _, memory = np.divide(scaling[1], scaling[0])
-    speed = baseline.seconds / photos.seconds
-    print(f"\nbuild-dataset runs at {speed:.2f} times the OpenCV loop's rate (target: 1.5 or more).")
-    print(f"Ten times the rows take {seconds:.1f} times as long and {memory:.2f} times the memory (limits: 11, 1.3).")
+        for compare, rows in {compare_photos: args.photos, compare_sizes: args.rows}.items():
+            if rows:
+                compare(Path(scratch), rows)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,53 @@
 """Times the demo, and checks what it learnt on all its captions: python -m benchmarks.demo [DIR]"""
 
-import json
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 import mesh_dalle
-from benchmarks import commands
-from mesh_dalle import bundle
-from mesh_dalle.datasets.images import load_image
+from benchmarks import commands, emoji
+from mesh_dalle.engines.choice import ENGINES
+from mesh_dalle.runs import checkpoints
+
+SAMPLING = {
+    "A plain draw": {},
+    **{f"`--guidance {guidance}`": {"guidance": guidance} for guidance in (2, 3, 5)},
+    "`--guidance 3 --plausibility 0`": {"guidance": 3, "plausibility": 0},
+    "`--best-of 4`": {"best_of": 4},
+}
+WORDINGS = ["a {}", "the {}", "{}.", "{}!", "a picture of {}", "an emoji of the {}", "{}, please", "{} on its own"]
 
 
-def recall(run: Path) -> float:
-    """The share of captions whose sample is nearer to their own image than to any other."""
-    rows = [json.loads(line) for line in bundle.EMOJI_CAPTIONS.read_bytes().splitlines()]
-    originals = np.stack([load_image(str(bundle.EMOJI_CAPTIONS.parent / row["image_path"]), 32) for row in rows])
-    samples = mesh_dalle.load(run).generate([row["caption"] for row in rows])
-    nearest = [np.square(originals - sample.astype(np.float32)).sum((1, 2, 3)).argmin() for sample in samples]
-    return float(np.mean(nearest == np.arange(len(rows))))
+def compare_sampling(run: Path, engine: str) -> None:
+    *_, half, last = checkpoints.steps_in(str(run))
+    models = [emoji.load(run / f"model.ckpt-{step}", engine) for step in (last, half)]
+    commands.print_header("Sampling", f"Step {last}", f"Step {half}")
+    for name, settings in SAMPLING.items():
+        commands.print_row(name, *(f"{emoji.drawn_right(x, emoji.CAPTIONS, **settings):.1%}" for x in models))
 
 
-def main(out: Path) -> None:
+def compare_wordings(model: mesh_dalle.Model) -> None:
+    commands.print_header("Prompt", "Drawn right")
+    for wording in WORDINGS:
+        prompts = [wording.format(caption) for caption in emoji.CAPTIONS]
+        commands.print_row(wording.format("red apple"), f"{emoji.drawn_right(model, prompts):.1%}")
+
+
+def main(out: Path, engine: str) -> None:
     started = time.monotonic()
-    commands.run("demo", "--out", out)
-    seconds, vae = time.monotonic() - started, commands.figures("evaluate", out / "vae")
-    commands.print_header("Seconds", "PSNR from hard codes", "Codes used of 512", "Captions recalled")
-    commands.print_row(f"{seconds:.0f}", f"{vae['psnr_db']:.1f} dB", vae["codes_used"], f"{recall(out / 'dalle'):.1%}")
+    commands.run("demo", "--out", out, "--engine", engine)
+    seconds, vae = time.monotonic() - started, commands.figures("evaluate", out / "vae", "--engine", engine)
+    commands.print_header("Engine", "Seconds", "PSNR from hard codes", "Codes used of 512")
+    commands.print_row(engine, f"{seconds:.0f}", f"{vae['psnr_db']:.1f} dB", vae["codes_used"])
+    compare_sampling(out / "dalle", engine)
+    compare_wordings(emoji.load(out / "dalle", engine))
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", nargs="?", metavar="DIR", help="keep the demo's files here")
+    parser.add_argument("--engine", choices=ENGINES, default="estimator")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1] if sys.argv[1:] else scratch))
+        main(Path(args.out or scratch), args.engine)

@@ -1,33 +1,39 @@
-"""The input pipeline's own rate, and how long a trainer waits for it: python -m benchmarks.inputs NAME PATH"""
+"""The input pipeline's own rate, and a trainer's steps on real input: python -m benchmarks.inputs NAME PATH"""
 
 import time
+from functools import partial
 
 from benchmarks import ours
 from benchmarks.timing import Figures, serve
-from mesh_dalle.compat import tf
+from mesh_dalle.compat import cpu_session, tf
+from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import load_config, replace
 from mesh_dalle.datasets import input_fns
 from mesh_dalle.datasets.splits import find_splits
-from mesh_dalle.training import stored, token_cache
-from mesh_dalle.training.cluster import Cluster
+from mesh_dalle.engines.choice import open_engine
+from mesh_dalle.runs import stored_model
+from mesh_dalle.training import token_cache
 from mesh_dalle.training.inputs import find_inputs
 
 _BATCHES = 60
 
 
-def waiting(run: str) -> Figures:
-    """The share of a run's steps, after the first, that passes inside the operation that fetches a batch."""
-    found, trace = find_inputs(stored.read_config(run), Cluster(), None), ours.StepTrace()
-    split = (token_cache.cached_tokens(found, Cluster()) if found.vae else found.splits).train
-    steps = ours.run_steps(found.config, lambda: input_fns.training_batches(found.config, split, 0), _BATCHES, trace)
-    waits = [max(op.all_end_rel_micros for op in step if op.node_name == "IteratorGetNext") for step in trace.steps]
-    return {"share": sum(waits[1:]) / 1e6 / sum(steps)}
+def steps(run: str) -> Figures:
+    """A run's rate, and the share of its steps after the first that passes in the operation that fetches a batch."""
+    engine = open_engine("estimator")
+    found = find_inputs(stored_model.read_config(run), engine, None)
+    split = (token_cache.cached_tokens(found, engine) if found.vae else found.splits).train
+    batches = partial(input_fns.training_batches, found.config, split, 0)
+    fastest = min(ours.run_steps(found.config, batches, ours.TimingLoop(_BATCHES)).seconds[1:])
+    seconds, traces = ours.traced_steps(found.config, batches, _BATCHES)
+    waits = [max(op.all_end_rel_micros for op in step if op.node_name == "IteratorGetNext") for step in traces]
+    return {"flops_per_second": model_flops(found.config) / fastest, "waiting": sum(waits) / 1e6 / sum(seconds)}
 
 
 def rate(dataset: str) -> Figures:
     """With the crops and flips of `vae_coco`, and no model running."""
     config = replace(load_config("vae_coco"), {"dataset.train_path": dataset, "train_batch_size": 64})
-    with tf.Graph().as_default(), tf.Session() as session:
+    with tf.Graph().as_default(), cpu_session() as session:
         batches = input_fns.training_batches(config, find_splits(config.dataset).train, 0)
         fetch = tf.group(tf.data.make_one_shot_iterator(batches).get_next())
         session.run(fetch)
@@ -38,4 +44,4 @@ def rate(dataset: str) -> Figures:
 
 
 if __name__ == "__main__":
-    serve(waiting, rate)
+    serve(steps, rate)

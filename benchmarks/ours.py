@@ -1,37 +1,55 @@
 """Times one workload of this product, and prints JSON: python -m benchmarks.ours NAME [ARG]..."""
 
+import dataclasses
 import tempfile
 import time
-from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads
 from benchmarks.timing import Figures, best_seconds, serve
-from mesh_dalle.compat import estimator, tf
-from mesh_dalle.config.loading import load_config, parse_config
-from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.compat import cpu_session, estimator, tf
+from mesh_dalle.config.flops import model_flops
+from mesh_dalle.config.loading import load_config, parse_config, replace
 from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.config.schema import Config
 from mesh_dalle.datasets.tokenizer import Tokenizer
-from mesh_dalle.flops import model_flops
-from mesh_dalle.training import drawing, estimators, model_fns
-from mesh_dalle.training.checkpoints import Checkpoint
-from mesh_dalle.training.cluster import Cluster
-from mesh_dalle.training.mesh import Job
-from mesh_dalle.training.predictor import Predictor
+from mesh_dalle.engines.choice import open_engine
+from mesh_dalle.engines.estimator import model_fns
+from mesh_dalle.engines.estimator.cluster import Cluster
+from mesh_dalle.engines.estimator.estimators import make_estimator
+from mesh_dalle.engines.interface import Batches, TrainingState
+from mesh_dalle.inference import drawing
+from mesh_dalle.runs.checkpoints import Checkpoint
+from mesh_dalle.steps import metrics
 
 
-class StepTimer(estimator.SessionRunHook):
-    def __init__(self) -> None:
-        self.times: list[float] = []
+class TimingLoop:
+    """Stands in for the training loop. It pauses at every step, so that each is timed alone."""
 
-    def before_run(self, run_context: Any) -> None:
+    def __init__(self, steps: int, save_as: Checkpoint | None = None) -> None:
+        self.step, self.last_step, self._save_as = 0, steps, save_as
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+
+    def begin(self) -> None:
         self._started = time.perf_counter()
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        self.times.append(time.perf_counter() - self._started)
+    def record(self, step: int, sums: metrics.Sums) -> None:
+        self.seconds.append(time.perf_counter() - self._started)
+        self.losses.append(metrics.figures(sums)["loss"])
+        self.step = step
+
+    def needs_pause(self, step: int) -> bool:
+        return True
+
+    def pause(self, state: TrainingState) -> bool:
+        if self._save_as:
+            state.save(self._save_as)
+        self.begin()
+        return self.step < self.last_step
 
 
 class StepTrace(estimator.SessionRunHook):
@@ -48,17 +66,30 @@ class StepTrace(estimator.SessionRunHook):
         self.steps.append([node for device in devices for node in device.node_stats])
 
 
-def job_of(config: Config) -> Job:
-    return Job(config, choose_mesh(config, None), Cluster())
-
-
-def run_steps(config: Config, batches: Callable[[], tf.data.Dataset], steps: int, *hooks: Any) -> list[float]:
-    """Through the estimator and the real `model_fn`. The seconds of each step but the first."""
-    timer, job = StepTimer(), job_of(config)
+def run_steps(
+    config: Config,
+    batches: Batches,
+    loop: TimingLoop,
+    engine: str = "estimator",
+    init_from: Checkpoint | None = None,
+    longest_caption: int | None = None,
+) -> TimingLoop:
+    opened = open_engine(engine)
     with tempfile.TemporaryDirectory() as folder:
-        runner = estimators.make_estimator(job, model_fns.training(job, lambda *_: []), folder, config.train_batch_size)
-        runner.train(lambda params: batches(), hooks=[timer, *hooks], steps=steps + 1)
-    return timer.times[1:]
+        job = dataclasses.replace(opened.job(replace(config, {"model_path": folder})), longest_caption=longest_caption)
+        with closing(opened.trainer(job, lambda step: batches(), init_from)) as trainer:
+            trainer.train(loop)
+    return loop
+
+
+def traced_steps(config: Config, batches: Batches, steps: int) -> tuple[list[float], list[list[Any]]]:
+    """On Estimator: the seconds and the operations of each step but the first."""
+    job, loop, trace = open_engine("estimator").job(config), TimingLoop(steps + 1), StepTrace()
+    with tempfile.TemporaryDirectory() as folder:
+        model_fn = model_fns.training(job, Cluster(), loop, None)
+        runner = make_estimator(job, Cluster(), model_fn, folder, config.train_batch_size)
+        runner.train(lambda params: batches(), hooks=[trace], steps=loop.last_step)
+    return loop.seconds[1:], trace.steps[1:]
 
 
 def transformer_config(shape: dict[str, int], **keys: Any) -> Config:
@@ -70,27 +101,34 @@ def transformer_config(shape: dict[str, int], **keys: Any) -> Config:
     )
 
 
-def random_tokens(shape: dict[str, int]) -> Callable[[], tf.data.Dataset]:
+def random_tokens(shape: dict[str, int], longest_caption: int | None = None) -> Batches:
     rng, batch = np.random.default_rng(0), shape["batch"]
     text = rng.integers(0, workloads.TEXT_VOCABULARY - 1, [batch, shape["text"]], np.int32)
+    text[:, longest_caption or shape["text"] :] = workloads.TEXT_VOCABULARY - 1
     tokens = rng.integers(0, shape["codes"], [batch, shape["grid"] ** 2], np.int32)
     return lambda: tf.data.Dataset.from_tensors({"text": text, "tokens": tokens}).repeat()
 
 
 def matrix_rate() -> Figures:
     """Of a float32 product the size of a feed-forward layer's."""
-    with tf.Graph().as_default(), tf.Session() as session:
+    with tf.Graph().as_default(), cpu_session() as session:
         a, b = (tf.Variable(tf.random.normal(shape)) for shape in ([2560, 2048], [2048, 2048]))
         session.run(tf.global_variables_initializer())
         product = tf.matmul(a, b).op
         return {"flops_per_second": 2 * 2560 * 2048**2 / best_seconds(lambda: session.run(product), 15)}
 
 
-def training_step(name: str, precision: str, attention: str = "dense") -> Figures:
+def training_step(name: str, precision: str, attention: str = "dense", engine: str = "estimator") -> Figures:
     shape = workloads.TRAINING[name]
     config = transformer_config(shape, bf_16=precision == "bfloat16", attention=attention)
-    seconds = min(run_steps(config, random_tokens(shape), 5))
+    seconds = min(run_steps(config, random_tokens(shape), TimingLoop(6), engine).seconds[1:])
     return {"seconds": seconds, "flops_per_second": model_flops(config) / seconds}
+
+
+def step_with_short_captions() -> Figures:
+    shape, longest = workloads.TRAINING["example"], workloads.SHORT_CAPTION
+    loop = run_steps(transformer_config(shape), random_tokens(shape, longest), TimingLoop(6), longest_caption=longest)
+    return {"seconds": min(loop.seconds[1:])}
 
 
 def vae_config() -> Config:
@@ -101,35 +139,27 @@ def vae_config() -> Config:
     return load_config("vae_example", [blocks, *(f"{key}={value}" for key, value in keys.items())])
 
 
-def random_images() -> Callable[[], tf.data.Dataset]:
+def random_images() -> Batches:
     images = np.random.default_rng(0).integers(
         0, 256, [workloads.VAE["batch"], *[workloads.VAE["size"]] * 2, 3], np.uint8
     )
     return lambda: tf.data.Dataset.from_tensors({"image": images}).repeat()
 
 
-def vae_step() -> Figures:
-    return {"seconds": min(run_steps(vae_config(), random_images(), 15))}
+def vae_step(engine: str = "estimator") -> Figures:
+    return {"seconds": min(run_steps(vae_config(), random_images(), TimingLoop(16), engine).seconds[1:])}
 
 
-class _SaveAtEnd(estimator.SessionRunHook):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-
-    def end(self, session: tf.Session) -> None:
-        (saver,) = session.graph.get_collection(tf.GraphKeys.SAVERS)
-        saver.save(session, self._checkpoint.prefix, write_meta_graph=False)
-
-
-def sampling() -> Figures:
+def sampling(engine: str = "estimator") -> Figures:
     """From a prompt to tokens. The peer is given a decoder too small to count."""
     shape, tokenizer = workloads.SAMPLING, Tokenizer.train(["a cat"], 300)
     config, settings = transformer_config(shape), Sampling(n=shape["batch"], guidance=workloads.GUIDANCE, top_k=1024)
     with tempfile.TemporaryDirectory() as folder:
-        run_steps(config, random_tokens(shape), 0, _SaveAtEnd(Checkpoint(folder, 1)))
-        predictor = Predictor(job_of(config), Checkpoint(folder, 1))
-        return {"seconds": best_seconds(lambda: drawing.draw_tokens(predictor, tokenizer, ["a cat"], settings), 2)}
+        run_steps(config, random_tokens(shape), TimingLoop(1, Checkpoint(folder, 1)))
+        opened = open_engine(engine)
+        runner = opened.runner(opened.job(config), Checkpoint(folder, 1))
+        return {"seconds": best_seconds(lambda: list(drawing.draw_tokens(runner, tokenizer, ["a cat"], settings)), 2)}
 
 
 if __name__ == "__main__":
-    serve(matrix_rate, training_step, vae_step, sampling)
+    serve(matrix_rate, training_step, step_with_short_captions, vae_step, sampling)

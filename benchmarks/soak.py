@@ -1,6 +1,7 @@
 """Kills real trainers at random moments, and compares the result with an unbroken run: python -m benchmarks.soak"""
 
 import argparse
+import itertools
 import random
 import subprocess
 import tempfile
@@ -10,8 +11,9 @@ from pathlib import Path
 
 from benchmarks import commands
 from mesh_dalle.compat import tf
-from mesh_dalle.training import checkpoints
+from mesh_dalle.runs import checkpoints
 
+ENGINES = ["estimator", "xla"]
 STEPS_PER_KILL = 24
 COMMON = {"steps_per_checkpoint": 5, "max_checkpoints": 2, "iterations": 2, "train_batch_size": 8, "ema_decay": 0.9}
 COMMON |= {"eval_steps": 0, "predict_steps": 0}
@@ -49,29 +51,36 @@ def kill_once(command: list[str], folder: Path, moment: str, rng: random.Random)
     return bool(list(folder.glob("*_temp"))) and not (moment == "start-up" and left_earlier)
 
 
-def main(scratch: Path, kills: int) -> None:
-    rng, dataset, each = random.Random(0), commands.build_emoji(scratch / "emoji"), kills // 2
-    steps, failed = each * STEPS_PER_KILL, False
-    commands.print_header("Model", "Steps", "Kills", "Left a save unfinished", "Bit-identical", "Each log line once")
-    for kind, noise in NOISE.items():
-        settings = COMMON | noise | {"train_steps": steps, "dataset.train_path": dataset}
-        settings |= {"vae_model": scratch / "vae-unbroken"} if kind == "dalle" else {}
-        train = [f"train-{kind}", "--model", f"{kind}_demo"]
-        unbroken, killed = scratch / f"{kind}-unbroken", scratch / f"{kind}-killed"
-        commands.run(*train, settings=settings | {"model_path": unbroken})
-        settings |= {"model_path": killed}
-        moments = [rng.choice(["start-up", "step", "step", "save", "save"]) for _ in range(each)]
-        torn = sum(kill_once(commands.words(*train, settings=settings), killed, moment, rng) for moment in moments)
-        commands.run(*train, settings=settings)
-        same = contents(killed, steps) == contents(unbroken, steps)
-        once = [line["step"] for line in commands.logged(killed)] == list(range(2, steps + 1, 2))
-        commands.print_row(kind, steps, each, torn, "yes" if same else "NO", "yes" if once else "NO")
-        failed |= not (same and once)
-    raise SystemExit(failed)
+def soak(scratch: Path, dataset: Path, engine: str, kind: str, kills: int) -> bool:
+    """Whether all went well."""
+    rng, steps = random.Random(engine + kind), kills * STEPS_PER_KILL
+    settings = COMMON | NOISE[kind] | {"train_steps": steps, "dataset.train_path": dataset}
+    settings |= {"vae_model": scratch / f"{engine}-vae-unbroken"} if kind == "dalle" else {}
+    train = [f"train-{kind}", "--model", f"{kind}_demo", "--engine", engine]
+    unbroken, killed = scratch / f"{engine}-{kind}-unbroken", scratch / f"{engine}-{kind}-killed"
+    commands.run(*train, settings=settings | {"model_path": unbroken})
+    settings |= {"model_path": killed}
+    moments = [rng.choice(["start-up", "step", "step", "save", "save"]) for _ in range(kills)]
+    torn = sum(kill_once(commands.words(*train, settings=settings), killed, moment, rng) for moment in moments)
+    commands.run(*train, settings=settings)
+    same = contents(killed, steps) == contents(unbroken, steps)
+    once = [line["step"] for line in commands.logged(killed)] == list(range(2, steps + 1, 2))
+    commands.print_row(engine, kind, steps, kills, torn, "yes" if same else "NO", "yes" if once else "NO")
+    return same and once
+
+
+def main(scratch: Path, engines: list[str], kills: int) -> None:
+    dataset, cases = commands.build_emoji(scratch / "emoji"), list(itertools.product(engines, NOISE))
+    columns = "Engine", "Model", "Steps", "Kills", "Left a save unfinished", "Bit-identical", "Each log line once"
+    commands.print_header(*columns)
+    results = [soak(scratch, dataset, *case, kills) for case in cases]
+    raise SystemExit(not all(results))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="half for each model")
+    parser.add_argument("--kills", type=int, default=50, help="for each engine and model")
+    parser.add_argument("--engine", action="append", choices=ENGINES, help="default: both")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder), parser.parse_args().kills)
+        main(Path(folder), args.engine or ENGINES, args.kills)

@@ -1,5 +1,6 @@
-"""Every speed target in one table, with DALLE-pytorch timed beside: python -m benchmarks.speed [PART]..."""
+"""Every speed figure in one table, with DALLE-pytorch timed beside: python -m benchmarks.speed [PART]..."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,29 +23,29 @@ class Row(NamedTuple):
     ours: str
     beside: str
     result: float
-    target: float | None = None
-    at_least: bool = True
     pattern: str = "{:.2f}x"
 
     def cells(self) -> list[str]:
-        cells = [self.work, self.ours, self.beside, self.pattern.format(self.result)]
-        if self.target is None:
-            return [*cells, "", ""]
-        met = self.result >= self.target if self.at_least else self.result <= self.target
-        return [
-            *cells,
-            f"{'≥' if self.at_least else '≤'} {self.pattern.format(self.target)}",
-            "yes" if met else "**no**",
-        ]
+        return [self.work, self.ours, self.beside, self.pattern.format(self.result)]
 
 
 def ours(*arguments: object) -> dict:
     return call(sys.executable, "ours", *arguments)
 
 
-def faster(work: str, found: dict, other: dict, target: float, name: str = "peer") -> Row:
+def faster(work: str, found: dict, other: dict, name: str = "peer") -> Row:
     seconds = found["seconds"], other["seconds"]
-    return Row(work, f"{seconds[0]:.3g} s", f"{name} {seconds[1]:.3g} s", seconds[1] / seconds[0], target)
+    return Row(work, f"{seconds[0]:.3g} s", f"{name} {seconds[1]:.3g} s", seconds[1] / seconds[0])
+
+
+def on_xla(work: str, found: dict, estimator: dict) -> Row:
+    return faster(f"{work}, on the XLA engine", found, estimator, "Estimator")
+
+
+def share_of_matrix_rate(name: str, step: dict, matrix: dict) -> Row:
+    rates = step["flops_per_second"], matrix["flops_per_second"]
+    shown = (f"{rate / 1e9:.0f} GFLOP/s" for rate in rates)
+    return Row(f"`{name}`, share of the matrix rate", *shown, rates[0] / rates[1], "{:.0%}")
 
 
 def models() -> Iterator[Row]:
@@ -52,27 +53,32 @@ def models() -> Iterator[Row]:
         return call(peer_python(), "peer", *arguments)
 
     has_bfloat16 = any(flag in Path("/proc/cpuinfo").read_text() for flag in ("avx512_bf16", "amx_bf16"))
-    for shape, target in (("long", 5), ("example", 2.5)):
-        rate, step = ours("matrix_rate")["flops_per_second"], ours("training_step", shape, "float32")
+    for shape in ("long", "example"):
+        matrix, step = ours("matrix_rate"), ours("training_step", shape, "float32")
         if shape == "long":
             yield faster(
-                "`long`, the paper's sparse pattern", ours("training_step", shape, "float32", "paper"), step, 1, "dense"
+                "`long`, the paper's sparse pattern", ours("training_step", shape, "float32", "paper"), step, "dense"
             )
+        else:
+            yield faster("`example`, captions of 32 tokens", ours("step_with_short_captions"), step, "full ones")
         other = peer("training_step", shape, "float32")
-        yield faster(f"Training step, `{shape}`, float32", step, other, target)
-        rates = (f"{step['flops_per_second'] / 1e9:.0f} GFLOP/s", f"{rate / 1e9:.0f} GFLOP/s")
-        yield Row(f"`{shape}`, share of the matrix rate", *rates, step["flops_per_second"] / rate, 0.75, True, "{:.0%}")
+        yield faster(f"Training step, `{shape}`, float32", step, other)
+        yield share_of_matrix_rate(shape, step, matrix)
         beside = f"peer {other['peak_bytes'] / 1e9:.1f} GB"
-        yield Row(f"`{shape}`, peak memory", "", beside, step["peak_bytes"] / 1e9, 3, False, "{:.1f} GB")
+        yield Row(f"`{shape}`, peak memory", "", beside, step["peak_bytes"] / 1e9, "{:.1f} GB")
+        yield on_xla(f"Training step, `{shape}`", ours("training_step", shape, "float32", "dense", "xla"), step)
         if has_bfloat16:
             arguments = "training_step", shape, "bfloat16"
-            yield faster(f"Training step, `{shape}`, bfloat16", ours(*arguments), peer(*arguments), target)
+            yield faster(f"Training step, `{shape}`, bfloat16", ours(*arguments), peer(*arguments))
     rates = [found["flops_per_second"] for found in (ours("matrix_rate"), peer("matrix_rate"))]
     yield Row(
         "Matrix rate", f"{rates[0] / 1e9:.0f} GFLOP/s", f"PyTorch {rates[1] / 1e9:.0f} GFLOP/s", rates[0] / rates[1]
     )
-    yield faster("Sampling 8 images of 256 tokens, with guidance", ours("sampling"), peer("sampling"), 5)
-    yield faster("VAE training step", ours("vae_step"), peer("vae_step"), 1, "PyTorch")
+    sampling, vae_step = ours("sampling"), ours("vae_step")
+    yield faster("Sampling 8 images of 256 tokens, with guidance", sampling, peer("sampling"))
+    yield on_xla("Sampling", ours("sampling", "xla"), sampling)
+    yield faster("VAE training step", vae_step, peer("vae_step"), "PyTorch")
+    yield on_xla("VAE training step", ours("vae_step", "xla"), vae_step)
 
 
 def _photo_dataset(folder: Path) -> Path:
@@ -86,8 +92,8 @@ def _photo_dataset(folder: Path) -> Path:
     return folder / "large"
 
 
-def _seconds_to_step_one(settings: dict) -> float:
-    command = commands.words("--model", "dalle_demo", "--new", "--yes", settings=settings | {"iterations": 1})
+def _seconds_to_step_one(settings: dict, *flags: str) -> float:
+    command = commands.words("--model", "dalle_demo", "--new", "--yes", *flags, settings=settings | {"iterations": 1})
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, ROOT / "train_dalle.py", *command[3:]], stderr=subprocess.PIPE) as trainer:
         next(line for line in trainer.stderr or [] if line.startswith(b"step 1/"))
@@ -103,20 +109,23 @@ def commands_and_input() -> Iterator[Row]:
             settings |= {"model_path": folder / kind} | ({"vae_model": folder / "vae"} if kind == "dalle" else {})
             brief = {"train_steps": 1, "eval_steps": 0, "predict_steps": 0}
             commands.run(f"train-{kind}", "--model", f"{kind}_demo", settings=settings | brief)
-            share = call(sys.executable, "inputs", "waiting", folder / kind)["share"]
-            yield Row(f"Waiting for input, `{kind}_demo`", "", "", share, 0.05, False, "{:.1%}")
+            steps = call(sys.executable, "inputs", "steps", folder / kind)
+            yield share_of_matrix_rate(f"{kind}_demo", steps, ours("matrix_rate"))
+            yield Row(f"Waiting for input, `{kind}_demo`", "", "", steps["waiting"], "{:.1%}")
         rate = call(sys.executable, "inputs", "rate", _photo_dataset(folder))["images_per_second"]
         yield Row(
             "Input pipeline alone: 256-pixel JPEGs, cropped and flipped", "", "", rate, pattern="{:,.0f} images/s"
         )
-        yield Row(
-            "`train_dalle.py` to the end of step 1", "", "", _seconds_to_step_one(settings), 15, False, "{:.1f} s"
-        )
+        yield Row("`train_dalle.py` to the end of step 1", "", "", _seconds_to_step_one(settings), "{:.1f} s")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "compiled")
+        for work in ("The same on the XLA engine", "The same again, from its compilation cache"):
+            yield Row(work, "", "", _seconds_to_step_one(settings, "--engine", "xla"), pattern="{:.1f} s")
+        del os.environ["JAX_COMPILATION_CACHE_DIR"]
     for work, words in (("`--help`", ["--help"]), ("A config error", ["--model", "dalle_demo", "--set", "n_layer=2"])):
         seconds = best_seconds(
             lambda words=words: subprocess.run(commands.words("train-dalle", *words), capture_output=True), 5
         )
-        yield Row(work, "", "", seconds, 0.5, False, "{:.2f} s")
+        yield Row(work, "", "", seconds, "{:.2f} s")
 
 
 def tests() -> Iterator[Row]:
@@ -124,12 +133,12 @@ def tests() -> Iterator[Row]:
     done = subprocess.run(["make", "test"], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         sys.exit(done.stdout)
-    yield Row("`make test`", "", "", (time.perf_counter() - started) / 60, 12, False, "{:.1f} min")
+    yield Row("`make test`", "", "", (time.perf_counter() - started) / 60, "{:.1f} min")
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (models, commands_and_input, tests)}
-    commands.print_header("Work", "mesh-dalle", "Beside", "Result", "Target", "Met")
+    commands.print_header("Work", "mesh-dalle", "Beside", "Result")
     for name in sys.argv[1:] or parts:
         for row in parts[name]():
             commands.print_row(*row.cells())

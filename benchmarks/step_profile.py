@@ -36,9 +36,8 @@ def _seconds_by_kind(nodes: list[Any]) -> Counter:
 
 
 def fastest_step(shape: dict[str, int]) -> Counter:
-    trace = ours.StepTrace()
-    ours.run_steps(ours.transformer_config(shape, bf_16=False), ours.random_tokens(shape), 5, trace)
-    return min(map(_seconds_by_kind, trace.steps), key=Counter.total)
+    _, steps = ours.traced_steps(ours.transformer_config(shape, bf_16=False), ours.random_tokens(shape), 5)
+    return min(map(_seconds_by_kind, steps), key=Counter.total)
 
 
 if __name__ == "__main__":

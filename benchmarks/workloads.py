@@ -5,6 +5,7 @@ TRAINING = {
     "example": {"layers": 6, "text": 256, "grid": 4, "codes": 512, "batch": 8},
     "long": {"layers": 4, "text": 256, "grid": 32, "codes": 2048, "batch": 2},
 }
+SHORT_CAPTION = 32
 SAMPLING = {"layers": 6, "text": 64, "grid": 16, "codes": 2048, "batch": 8}
 GUIDANCE = 3.0
 # The network of `vae_example`, on 64-pixel images.

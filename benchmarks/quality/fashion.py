@@ -25,7 +25,3 @@ def load(split: str) -> tuple[np.ndarray, np.ndarray]:
 
 def prompt_labels(count: int) -> np.ndarray:
     return np.repeat(np.arange(len(NAMES)), count // len(NAMES))
-
-
-def psnr(images: np.ndarray, originals: np.ndarray) -> float:
-    return float(10 * np.log10(255**2 / np.mean((images.astype(np.float32) - originals) ** 2)))

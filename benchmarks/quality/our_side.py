@@ -1,13 +1,10 @@
-"""Trains and samples this product, through its commands and its Python API."""
+"""Trains this product for a given time, through its commands."""
 
 import json
 import shutil
 import time
 from pathlib import Path
 
-import numpy as np
-
-import mesh_dalle
 from benchmarks import commands
 from benchmarks.quality import fashion
 from mesh_dalle.sheets import png_bytes
@@ -59,15 +56,3 @@ def train(folder: Path, kind: str, seconds: float) -> dict:
     )
     run(steps)
     return {"seconds": time.monotonic() - started, "steps": steps}
-
-
-def measure_vae(folder: Path) -> dict:
-    vae, (test, _) = mesh_dalle.load(folder / "vae", predict_batch_size=250), fashion.load("t10k")
-    tokens = vae.encode(test)
-    return {"psnr_db": fashion.psnr(vae.decode(tokens), test), "codes_used": len(np.unique(tokens))}
-
-
-def sample(folder: Path, count: int, guidance: float, file: Path) -> None:
-    model = mesh_dalle.load(folder / "dalle", predict_batch_size=100)
-    images = model.generate(fashion.CAPTIONS, count // len(fashion.CAPTIONS), guidance=guidance, seed=count)
-    np.savez(file, images=images, labels=fashion.prompt_labels(count))

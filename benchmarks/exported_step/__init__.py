@@ -1,0 +1,1 @@
+"""An exported training step, for timing on any accelerator that JAX drives."""
