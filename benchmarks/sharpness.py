@@ -1,4 +1,4 @@
-"""What the perceptual loss and the discriminator do, on crops of photographs: python -m benchmarks.sharpness DIR
+"""What the losses against blur do, on crops of photographs: python -m benchmarks.sharpness DIR
 
 It needs the `quality` extra, and Debian's mate-backgrounds, lomiri-wallpapers-16.04 and lomiri-wallpapers-20.04.
 """
@@ -20,14 +20,13 @@ PHOTOGRAPHS = Path("/usr/share/backgrounds")
 HELD_OUT = ("aitzgorri_", "friends_", "life_", "picosdeeuropa_", "Wine_")
 SIZE, TRAINING_CROPS, HELD_OUT_CROPS = 64, 6000, 400
 COMMON = {"train_batch_size": 16, "eval_steps": 0, "predict_steps": 0, "dataset.random_flip": True, "ema_decay": 0.99}
-ADVERSARY = {"discriminator_channels": 32}
 FSQ = {"quantizer": "fsq", "lr": 0.005}
+SHARP = {"perceptual_weight": 0.03, "discriminator_weight": 0.3, "discriminator_channels": 32}
 VARIANTS = {
     "gumbel": {},
-    "gumbel-perceptual": {"perceptual_weight": 0.02, "usage_weight": 0.008},
-    "gumbel-both": ADVERSARY | {"perceptual_weight": 0.03, "discriminator_weight": 0.005},
+    "gumbel-sharp": SHARP | {"usage_weight": 0.01},
     "fsq": FSQ,
-    "fsq-both": FSQ | ADVERSARY | {"perceptual_weight": 0.01, "discriminator_weight": 0.0005},
+    "fsq-sharp": FSQ | SHARP,
 }
 
 

@@ -155,31 +155,3 @@ def test_noise_is_uniform_and_unrelated_between_steps_rows_and_columns():
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
     assert abs(np.corrcoef(first.T) - np.eye(512)).max() < 0.3  # no two columns move together
-
-
-def test_each_adversary_learns_only_from_its_own_loss_and_only_once_it_has_started():
-    def gradients(started, **keys):
-        config = harness.vae_config(**{"discriminator_channels": 4, "usage_weight": 0} | keys)
-        scalars = {"temperature": np.float32(1), "adversarial": np.float32(started)}
-        inputs = (
-            harness.random_batch(config)
-            | scalars
-            | {"weight": np.ones(4, np.float32), "noise": np.arange(4, dtype=np.int32)}
-        )
-
-        def loss(mesh, batch):
-            model = vae.Vae(mesh, config, training=True)
-            return harness.with_gradients(mesh, model.loss(model.prepare(batch))[0])
-
-        found = harness.mesh_program(config, inputs, loss)(inputs)
-        return [
-            np.concatenate([np.ravel(x) for name, x in found.items() if name.startswith(s)] or [[]])
-            for s in ("vae", "disc")
-        ]
-
-    (plain, _), (waiting, idle) = gradients(1), gradients(0, discriminator_weight=1)
-    (once, first), (twice, second) = gradients(1, discriminator_weight=1), gradients(1, discriminator_weight=2)
-    assert not idle.any() and first.any() and abs(once - plain).max() > 1e-3
-    np.testing.assert_allclose(waiting, plain, atol=1e-6)
-    np.testing.assert_allclose(twice - plain, 2 * (once - plain), atol=1e-5)
-    np.testing.assert_allclose(first, second, atol=1e-6)

@@ -2,10 +2,9 @@
 
 from mesh_dalle.compat import mtf, tf
 from mesh_dalle.config.schema import VaeConfig
-from mesh_dalle.models.discriminator import adversarial_losses
+from mesh_dalle.models import sharpening
 from mesh_dalle.models.ops import convolution, kernels, layers
 from mesh_dalle.models.ops.kernels import Batch
-from mesh_dalle.models.pretrained import resnet
 from mesh_dalle.models.pretrained.vqgan import Vqgan
 from mesh_dalle.models.quantizers import Fsq, Gumbel, mean_kl, usage_kl
 from mesh_dalle.models.vae_networks import Bottleneck, Residual
@@ -87,6 +86,7 @@ class Vae:
         tokens = self.quantizer.tokens(latents := self.latents(image))
         # An imported VQGAN was trained on its nearest codes.
         y = self._outputs(self.quantizer.vectors(tokens) if config.vqgan else self.quantizer.relaxed(latents, batch))
+        y, judged = sharpening.balanced(y, config.discriminator_weight) if config.discriminator_weight else (y, y)
 
         each = kernels.apply(self._reconstruction_loss, [y, image], examples)
         sums = {"reconstruction_loss": mtf.reduce_sum(each * weight)}
@@ -96,7 +96,9 @@ class Vae:
             # The paper divides the whole bound by the number of pixel values, and a cell stands for this many.
             each += kl * batch["kl_weight"] / (config.n_channels * config.downsampling**2)
         if self.training and (config.perceptual_weight or config.discriminator_weight):
-            each, terms = self._sharpened(each, y, batch)
+            made, judged = (kernels.apply(self._from_0_to_1, [x], image.shape.dims) for x in (y, judged))
+            added, terms = sharpening.terms(config, made, judged, batch, self.dtype)
+            each += added
             sums |= {name: mtf.reduce_sum(term * weight) for name, term in terms.items()}
         loss = mtf.reduce_sum(each * batch["share"])
         if config.usage_weight:
@@ -108,21 +110,6 @@ class Vae:
             error = mtf.cast(self.decode(tokens), tf.float32) - mtf.cast(image, tf.float32)
             sums["squared_error"] = mtf.reduce_sum(mtf.reduce_mean(mtf.square(error), output_shape=examples) * weight)
         return loss, sums
-
-    def _sharpened(self, each: mtf.Tensor, y: mtf.Tensor, batch: Batch) -> tuple[mtf.Tensor, Batch]:
-        """Each image's loss with the terms that punish blur, and those terms."""
-        config, terms = self.config, {}
-        real = mtf.cast(batch["image"], tf.float32) / 255
-        made = kernels.apply(self._from_0_to_1, [y], real.shape.dims)
-        if config.perceptual_weight:
-            terms["perceptual_loss"] = resnet.perceptual_distance(made, real, self.dtype)
-            each += terms["perceptual_loss"] * config.perceptual_weight
-        if config.discriminator_weight:
-            ours, theirs = adversarial_losses(made, real, config.discriminator_channels, config.seed, self.dtype)
-            terms |= {"adversarial_loss": ours, "discriminator_loss": theirs}
-            # The discriminator's loss adds its gradient, and nothing to the value.
-            each += (ours * config.discriminator_weight + (theirs - mtf.stop_gradient(theirs))) * batch["adversarial"]
-        return each, terms
 
     def _count_codes(self, weight: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
         counts = tf.broadcast_to(weight[:, None, None], tokens.shape)
