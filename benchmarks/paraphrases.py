@@ -14,7 +14,7 @@ from mesh_dalle import bundle
 SPLITS = json.loads(Path(__file__).with_suffix(".json").read_text())
 ENCODER, DRAWS = "google/flan-t5-small", 4
 # Chosen on the tuning split. With true image tokens to go by, a model reads the caption for only its first few codes.
-RECIPE = {"token_noise": 0.9, "caption_noise": 0.8, "weight_decay": 0.1, "train_steps": 2200, "lr_final_fraction": 0.02}
+RECIPE = {"token_noise": 0.9, "caption_noise": 0.8, "train_steps": 2200}
 
 
 def train(demo: Path, name: str, dataset: Path, **keys: object) -> Path:
