@@ -63,6 +63,14 @@ def test_what_cannot_fit_is_refused_before_anything_is_built(project, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
+def test_text_logits_that_short_captions_spare_do_not_get_a_job_refused(project, tmp_path, monkeypatch):
+    keys = {"text_seq_len": 200, "train_batch_size": 8, "train_steps": 1, "eval_steps": 0, "predict_steps": 0}
+    logits_of_every_position = 4 * 8 * 200 * 256  # a byte-level vocabulary has at least that many ids
+    monkeypatch.setattr(capacity, "_machine_bytes", lambda: logits_of_every_position)
+    run(*project.command("dalle", tmp_path / "run", **keys))
+    assert shapes.logged(tmp_path / "run") == [1]
+
+
 def test_an_estimate_only_warns_and_the_size_is_told_before_step_one(project, tmp_path, monkeypatch):
     command = project.command("vae", tmp_path / "run")
     said = run(*command).err

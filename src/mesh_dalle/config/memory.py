@@ -29,6 +29,7 @@ class Activations(NamedTuple):
     logits: int
     copies_of_the_logits: int
     largest_layer: int
+    spared_by_short_captions: int = 0  # of the logits, at most: training computes none past the longest caption
 
 
 class Memory(NamedTuple):
@@ -54,6 +55,7 @@ def _transformer_activations(config: DalleConfig, plan: MeshPlan, width: int) ->
         logits=width * logits,
         copies_of_the_logits=2,  # with their gradient
         largest_layer=width * max(stream, hidden),
+        spared_by_short_captions=width * (config.text_seq_len - 1) * text // plan.ways("vocab_dim"),
     )
 
 
@@ -82,7 +84,7 @@ def memory(config: Config, plan: MeshPlan) -> Memory:
     gradients = 4 * sizes.parameters(config, plan) * (2 if microbatches > 1 else 1)  # a microbatch's, and their sum
     kept = each.between_blocks + (each.inside_the_largest_block if config.recompute_grad else each.inside_blocks)
     passing = each.copies_of_the_logits * each.logits + 2 * each.largest_layer  # a layer's gradient in, and out
-    least = state + examples * (each.between_blocks + each.logits)
+    least = state + examples * (each.between_blocks + each.logits - each.spared_by_short_captions)
     return Memory(state, least, state + gradients + examples * (kept + passing))
 
 
