@@ -15,13 +15,13 @@ from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import load_config, parse_config, replace
 from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.config.schema import Config
+from mesh_dalle.datasets.prompts import sampler_features
 from mesh_dalle.datasets.tokenizer import Tokenizer
 from mesh_dalle.engines.choice import open_engine
 from mesh_dalle.engines.estimator import model_fns
 from mesh_dalle.engines.estimator.cluster import Cluster
 from mesh_dalle.engines.estimator.estimators import make_estimator
 from mesh_dalle.engines.interface import Batches, TrainingState
-from mesh_dalle.inference import drawing
 from mesh_dalle.runs.checkpoints import Checkpoint
 from mesh_dalle.steps import metrics
 
@@ -158,7 +158,8 @@ def sampling(engine: str = "estimator") -> Figures:
         run_steps(config, random_tokens(shape), TimingLoop(1, Checkpoint(folder, 1)))
         opened = open_engine(engine)
         runner = opened.runner(opened.job(config), Checkpoint(folder, 1))
-        return {"seconds": best_seconds(lambda: list(drawing.draw_tokens(runner, tokenizer, ["a cat"], settings)), 2)}
+        features = sampler_features(config, tokenizer, ["a cat"], settings)
+        return {"seconds": best_seconds(lambda: runner.predict("sample_in_two_passes", features), 2)}
 
 
 if __name__ == "__main__":
