@@ -27,13 +27,17 @@ def truncate(logits: tf.Tensor, temperature: tf.Tensor, top_k: tf.Tensor, top_p:
 
 
 def _truncated(logits: tf.Tensor, temperature: tf.Tensor, top_k: tf.Tensor, top_p: tf.Tensor) -> tf.Tensor:
-    ordered = tf.sort(logits, direction="DESCENDING")
-    allowed = tf.equal(top_k, 0)[:, None] | (tf.range(logits.shape[1]) < top_k[:, None])
-    scaled = (ordered - ordered[:, :1]) / tf.maximum(temperature, 1e-6)[:, None]
-    before = tf.cumsum(tf.nn.softmax(tf.where_v2(allowed, scaled, output.MASKED)), 1, exclusive=True)
-    allowed &= (before < top_p[:, None]) | (top_p >= 1)[:, None]
-    least = tf.reduce_min(tf.where_v2(allowed, ordered, ordered[:, :1]), 1, keepdims=True)
-    return tf.where_v2(logits >= least, logits, output.MASKED)
+    ordered, codes = tf.sort(logits, direction="DESCENDING"), logits.shape[1]
+    most = tf.where_v2(top_k > 0, tf.minimum(top_k, codes), codes)
+
+    def within_top_p() -> tf.Tensor:
+        scaled = (ordered - ordered[:, :1]) / tf.maximum(temperature, 1e-6)[:, None]
+        before = tf.cumsum(tf.nn.softmax(output.masked(scaled, tf.range(codes) < most[:, None])), 1, exclusive=True)
+        enough = tf.reduce_sum(tf.cast(before < top_p[:, None], tf.int32), 1)
+        return tf.where_v2(top_p < 1, tf.clip_by_value(enough, 1, most), most)
+
+    kept = tf.cond(tf.reduce_any(top_p < 1), within_top_p, lambda: most)
+    return output.masked(logits, logits >= tf.gather(ordered, kept[:, None] - 1, batch_dims=1))
 
 
 def raise_only_plausible(guided: tf.Tensor, with_caption: tf.Tensor, gain: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
@@ -43,7 +47,7 @@ def raise_only_plausible(guided: tf.Tensor, with_caption: tf.Tensor, gain: tf.Te
     decoding (Li and others, 2022) masks those codes, but where many are likely that takes the pictures' variety.
     """
     relative = tf.exp(with_caption - tf.reduce_max(with_caption, 1, keepdims=True))
-    return tf.where_v2(relative >= share[:, None], guided, guided - tf.nn.relu(gain))
+    return guided - tf.nn.relu(gain) * tf.cast(relative < share[:, None], guided.dtype)
 
 
 def _choose(logits: tf.Tensor, given: tf.Tensor, keys: tf.Tensor, *controls: tf.Tensor) -> tuple[tf.Tensor, ...]:

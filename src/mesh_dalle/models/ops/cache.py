@@ -8,7 +8,7 @@ import math
 from mesh_dalle.compat import mtf, tf, xla_ops
 from mesh_dalle.models.ops import kernels
 from mesh_dalle.models.ops.attention import Pattern
-from mesh_dalle.models.ops.output import MASKED
+from mesh_dalle.models.ops.output import masked
 
 PAGE = 64
 
@@ -53,7 +53,7 @@ def attend(q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, position: mtf.Tensor, pa
             used = position // page + 1
             k, v, keys = k[:used], v[:used], keys[:used]
         scores = tf.cast(tf.matmul(q[None] * size**-0.5, k, transpose_b=True), tf.float32)
-        scores = tf.where_v2(pattern.visible(position, keys), scores, MASKED)
+        scores = masked(scores, pattern.visible(position, keys))
         weights = tf.exp(scores - tf.reduce_max(scores, [0, 4], keepdims=True))
         mixed = tf.reduce_sum(tf.cast(tf.matmul(tf.cast(weights, v.dtype), v), tf.float32), 0)
         return tf.cast(mixed / tf.reduce_sum(weights, [0, 4])[..., None], q.dtype)

@@ -6,6 +6,11 @@ from mesh_dalle.models.ops import kernels, layers
 MASKED = -1e9
 
 
+def masked(scores: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+    """By addition, which on a CPU is several times as fast as a `tf.where` that broadcasts."""
+    return scores + tf.cast(~allowed, scores.dtype) * MASKED
+
+
 def logits(x: mtf.Tensor, weight: mtf.Tensor, tokens: int) -> mtf.Tensor:
     """[rows, vocabulary], with the padding beyond the first `tokens` masked."""
     result, vocabulary = layers.dense(x, weight), weight.shape[-1]
