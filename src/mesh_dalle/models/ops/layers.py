@@ -56,7 +56,7 @@ def _for_few_rows(rows: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     """The product that a sampler takes for each token. oneDNN repacks a right-hand matrix, so the weight goes left."""
     with tf.control_dependencies(None):  # once, outside any loop
         left = tf.transpose(tf.reshape(tf.cast(weight, rows.dtype), [rows.shape[1], -1]))
-    return tf.transpose(tf.matmul(left, tf.transpose(rows)))
+    return tf.transpose(tf.matmul(left, rows, transpose_b=True))
 
 
 def _product(x: tf.Tensor, weight: tf.Tensor, input_dims: int) -> tuple[tf.Tensor, kernels.Backward]:
@@ -118,14 +118,13 @@ def rms_norm(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
     def normalise(x: tf.Tensor, total: tf.Tensor, gain: tf.Tensor) -> tuple[tf.Tensor, kernels.Backward]:
         scale = tf.rsqrt(total / width + _NORM_EPSILON)
         row_scale, column_scale = tf.cast(scale, x.dtype)[..., None], tf.cast(gain, x.dtype)
-        unit = x * row_scale
 
         def backward(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            product = tf.cast(dy * unit, tf.float32)
+            product = tf.cast(dy * x, tf.float32) * scale[..., None]
             d_total = tf.reduce_sum(product * gain, -1) * tf.square(scale) * (-0.5 / width)
             return dy * column_scale * row_scale, d_total, tf.reduce_sum(product, list(range(x.shape.rank - 1)))
 
-        return unit * column_scale, backward
+        return x * row_scale * column_scale, backward
 
     (total,) = kernels.custom(squares, [x], (x.shape.dims[:-1], tf.float32))
     return kernels.custom(normalise, [x, total, gain], (x.shape.dims, x.dtype))[0]
@@ -134,7 +133,16 @@ def rms_norm(x: mtf.Tensor, gain: mtf.Tensor) -> mtf.Tensor:
 def squared_relu(x: mtf.Tensor) -> mtf.Tensor:
     def squared_relu(x: tf.Tensor) -> tuple[tf.Tensor, kernels.Backward]:
         positive = tf.nn.relu(x)
-        return tf.square(positive), lambda dy: [dy * positive * 2]
+        y = tf.square(positive)
+
+        def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+            if kernels.compiled():
+                return [dy * positive * 2]
+            # The next layer keeps `y` anyway, so taking its root, once it is needed, halves what is stored.
+            with tf.control_dependencies([dy]):
+                return [dy * tf.sqrt(y) * 2]
+
+        return y, backward
 
     return kernels.custom(squared_relu, [x], (x.shape.dims, x.dtype))[0]
 
