@@ -17,6 +17,8 @@ from mesh_dalle.engines.xla import hlo
 
 DeviceArrays = dict[str, jax.Array]
 AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+# By default XLA hands a CPU's matmuls and sums to YNNPACK, and a training step takes up to a quarter longer.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def _as_primitive(translation: hlo.Translation) -> Callable[..., list[jax.Array]]:
@@ -41,6 +43,7 @@ class Program:
     """
 
     def __init__(self, mesh: AnyMesh, plan: MeshPlan, build: hlo.Build, example: Mapping[str, Any]) -> None:
+        self._mesh = mesh
         by_batch = jax.P(plan.rules.get("batch_dim"))
         self._features = {
             name: jax.ShapeDtypeStruct(
@@ -72,7 +75,8 @@ class Program:
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
         """It refuses other shapes and shardings, where `function` would compile again in silence."""
-        return self.function.lower(*self.arguments).compile()
+        on_cpus = isinstance(self._mesh, jax.sharding.Mesh) and self._mesh.devices.flat[0].platform == "cpu"
+        return self.function.lower(*self.arguments).compile(_CPU_OPTIONS if on_cpus else None)
 
     def __call__(self, features: Mapping[str, Any], variables: DeviceArrays) -> tuple[DeviceArrays, DeviceArrays]:
         """Takes whole features, or this host's rows. Returns at once: the copy and the step join the devices' queue."""
