@@ -1,6 +1,7 @@
 """TensorFlow and Mesh-TensorFlow, loaded quietly. The only place that patches either."""
 
 import functools
+import gc
 import importlib
 import os
 import platform
@@ -41,6 +42,18 @@ def _make_room_for_estimator() -> None:
     vars(exports)["ESTIMATOR_API_NAME"] = exports.TENSORFLOW_API_NAME
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Loading makes many objects and little garbage, and Python would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 # TensorFlow turns oneDNN on only for processors with AVX-512, but it is faster with AVX2 as well.
 if platform.machine() == "x86_64":
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -51,7 +64,7 @@ os.environ.setdefault("GCS_APPEND_MODE", "compose")
 # The TPU build would keep up to 160 GiB of what it reads. Files are read in order, so each one's own buffer will do.
 os.environ.setdefault("GCS_READ_CACHE_MAX_SIZE_MB", "0")
 
-with library_logs.hidden():
+with library_logs.hidden(), _without_collections():
     import tensorflow as tf2
     import tensorflow.compat.v1 as tf
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla_ops

@@ -1,6 +1,8 @@
 """`mesh-dalle`: picks the command, and turns failures into messages and exit statuses."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -61,6 +63,7 @@ def run_command(argv: Sequence[str]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or Python spends a second on TensorFlow's objects as it exits
     try:
         run_command(sys.argv[1:] if argv is None else argv)
     except BaseException as error:
