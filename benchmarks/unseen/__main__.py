@@ -1,4 +1,4 @@
-"""Trains `vae_small` and `dalle_small` as they are shipped, gives the peer as long, and scores both sides' samples."""
+"""Trains `vae_small` and `dalle_small`, gives the peer as long, and scores both sides' samples."""
 
 import argparse
 import time
@@ -15,6 +15,7 @@ from benchmarks.unseen.skin_tones import Emoji
 from mesh_dalle.sheets import contact_sheet, png_bytes
 
 GUIDANCE, DRAWS, SHOWN = 2, 2, 12
+STEPS = 3000  # of the transformer: half of the config's, since these images are much alike
 PEER_RATE = 8e-3  # as on Fashion-MNIST
 PEER_SIZES = {
     "vae": {"num_tokens": 512, "num_layers": 2, "num_resnet_blocks": 1, "hidden_dim": 64, "codebook_dim": 64},
@@ -47,7 +48,7 @@ def main(out: Path, split: str) -> None:
 
     stage("datasets", datasets)
     vaes = [stage("our-vae", lambda: train(out, "vae") | contest.measure_our_vae(held_out))]
-    dalles = [stage("our-dalle", lambda: train(out, "dalle", vae_model=out / "vae"))]
+    dalles = [stage("our-dalle", lambda: train(out, "dalle", vae_model=out / "vae", train_steps=STEPS))]
     scores = [stage("our-samples", lambda: score(out / "ours.png", contest.our_samples, seen, unseen))]
     vaes += [stage("peer-vae", lambda: contest.train_peer_vae(PEER_RATE, vaes[0]["seconds"]))]
     dalles += [stage("peer-dalle", lambda: contest.train_peer_dalle(PEER_RATE, dalles[0]["seconds"]))]

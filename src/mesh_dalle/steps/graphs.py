@@ -51,7 +51,8 @@ def _microbatch(x: mtf.Tensor, index: mtf.Tensor, parts: int) -> mtf.Tensor:
 
 def _gradients(model: Vae | Transformer, batch: Batch, microbatches: int) -> tuple[Batch, list[mtf.Tensor]]:
     """The model's sums, with its loss, and the gradient of every weight."""
-    mesh, names = batch["weight"].mesh, []
+    mesh = batch["weight"].mesh
+    names: list[str] = []  # of the sums, which the model gives only as it is built; a mesh loop returns a bare list
 
     def forward_and_back(batch: Batch) -> list[mtf.Tensor]:
         loss, sums = model.loss(batch)
