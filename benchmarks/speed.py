@@ -1,6 +1,7 @@
 """Every speed figure in one table, with DALLE-pytorch timed beside: python -m benchmarks.speed [PART]..."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -93,7 +94,8 @@ def _photo_dataset(folder: Path) -> Path:
 
 
 def _seconds_to_step_one(settings: dict, *flags: str) -> float:
-    command = commands.words("--model", "dalle_demo", "--new", "--yes", *flags, settings=settings | {"iterations": 1})
+    shutil.rmtree(settings["model_path"])  # `--new` would try a step first, before it deletes the old run
+    command = commands.words("--model", "dalle_demo", *flags, settings=settings | {"iterations": 1})
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, ROOT / "train_dalle.py", *command[3:]], stderr=subprocess.PIPE) as trainer:
         next(line for line in trainer.stderr or [] if line.startswith(b"step 1/"))
