@@ -20,7 +20,7 @@ WORDINGS = ["a {}", "the {}", "{}.", "{}!", "a picture of {}", "an emoji of the 
 
 
 def compare_sampling(run: Path, engine: str) -> None:
-    *_, half, last = checkpoints.steps_in(str(run))
+    half, *_, last = checkpoints.steps_in(str(run))
     models = [emoji.load(run / f"model.ckpt-{step}", engine) for step in (last, half)]
     commands.print_header("Sampling", f"Step {last}", f"Step {half}")
     for name, settings in SAMPLING.items():
@@ -34,20 +34,22 @@ def compare_wordings(model: mesh_dalle.Model) -> None:
         commands.print_row(wording.format("red apple"), f"{emoji.drawn_right(model, prompts):.1%}")
 
 
-def main(out: Path, engine: str) -> None:
+def main(out: Path, engine: str, seed: int) -> None:
     started = time.monotonic()
-    commands.run("demo", "--out", out, "--engine", engine)
+    commands.run("demo", "--out", out, "--engine", engine, settings={"seed": seed})
     seconds, vae = time.monotonic() - started, commands.figures("evaluate", out / "vae", "--engine", engine)
-    commands.print_header("Engine", "Seconds", "PSNR from hard codes", "Codes used of 512")
-    commands.print_row(engine, f"{seconds:.0f}", f"{vae['psnr_db']:.1f} dB", vae["codes_used"])
+    median = emoji.median_psnr(model := emoji.load(out / "dalle", engine), guidance=2)
+    commands.print_header("Seconds", "The VAE's PSNR", "The median sample's, with `--guidance 2`")
+    commands.print_row(f"{seconds:.0f}", f"{vae['psnr_db']:.1f} dB", f"{median:.1f} dB")
     compare_sampling(out / "dalle", engine)
-    compare_wordings(emoji.load(out / "dalle", engine))
+    compare_wordings(model)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", nargs="?", metavar="DIR", help="keep the demo's files here")
     parser.add_argument("--engine", choices=ENGINES, default="estimator")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(args.out or scratch), args.engine)
+        main(Path(args.out or scratch), args.engine, args.seed)

@@ -18,7 +18,7 @@ _BATCHES = 60
 
 
 def steps(run: str) -> Metrics:
-    """A run's rate, and the share of its steps after the first that passes in the operation that fetches a batch."""
+    """A run's rate, the share of its steps that passes in fetching a batch, and Muon's of its operations' time."""
     engine = open_engine("estimator")
     found = find_inputs(history.read_config(run), engine.processes, None)
     split = found.for_steps(engine).train
@@ -26,7 +26,12 @@ def steps(run: str) -> Metrics:
     fastest = min(ours.run_steps(found.config, batches, ours.TimingLoop(_BATCHES)).seconds[1:])
     seconds, traces = ours.traced_steps(found.config, batches, _BATCHES)
     waits = [max(op.all_end_rel_micros for op in step if op.node_name == "IteratorGetNext") for step in traces]
-    return {"flops_per_second": model_flops(found.config) / fastest, "waiting": sum(waits) / 1e6 / sum(seconds)}
+    times = [(op.all_end_rel_micros, "orthogonalised" in op.node_name) for step in traces for op in step]
+    return {
+        "flops_per_second": model_flops(found.config) / fastest,
+        "waiting": sum(waits) / 1e6 / sum(seconds),
+        "muon": sum(micros for micros, is_muons in times if is_muons) / sum(micros for micros, _ in times),
+    }
 
 
 def rate(dataset: str) -> Metrics:

@@ -125,6 +125,12 @@ def training_step(name: str, precision: str, attention: str = "dense", engine: s
     return {"seconds": seconds, "flops_per_second": model_flops(config) / seconds}
 
 
+def muon_step(name: str) -> Metrics:
+    shape = workloads.TRAINING[name]
+    config = transformer_config(shape, optimizer="muon", positions="rotary")
+    return {"seconds": min(run_steps(config, random_tokens(shape), TimingLoop(6)).seconds[1:])}
+
+
 def step_with_short_captions() -> Metrics:
     shape, longest = workloads.TRAINING["example"], workloads.SHORT_CAPTION
     loop = run_steps(transformer_config(shape), random_tokens(shape, longest), TimingLoop(6), longest_caption=longest)
@@ -153,7 +159,10 @@ def vae_step(engine: str = "estimator") -> Metrics:
 def sampling(engine: str = "estimator") -> Metrics:
     """From a prompt to tokens. The peer is given a decoder too small to count."""
     shape, tokenizer = workloads.SAMPLING, Tokenizer.train(["a cat"], 300)
-    config, settings = transformer_config(shape), Sampling(n=shape["batch"], guidance=workloads.GUIDANCE, top_k=1024)
+    config, settings = (
+        transformer_config(shape),
+        Sampling(n=shape["batch"], guidance=workloads.GUIDANCE, top_k=workloads.TOP_K),
+    )
     with tempfile.TemporaryDirectory() as folder:
         run_steps(config, random_tokens(shape), TimingLoop(1, Checkpoint(folder, 1)))
         opened = open_engine(engine)
@@ -163,4 +172,4 @@ def sampling(engine: str = "estimator") -> Metrics:
 
 
 if __name__ == "__main__":
-    serve(matrix_rate, training_step, step_with_short_captions, vae_step, sampling)
+    serve(matrix_rate, training_step, muon_step, step_with_short_captions, vae_step, sampling)

@@ -1,8 +1,4 @@
-"""The demo's transformer with and without a text encoder, on wordings that neither saw.
-
-Run the demo first, then: python -m benchmarks.paraphrases demo
-The paraphrases are model-written.
-"""
+"""A transformer with and without a text encoder, on model-written wordings: python -m benchmarks.paraphrases DIR"""
 
 import argparse
 import json
@@ -17,18 +13,20 @@ ENCODER, DRAWS = "google/flan-t5-small", 4
 RECIPE = {"token_noise": 0.9, "caption_noise": 0.8, "train_steps": 2200}
 
 
-def train(demo: Path, name: str, dataset: Path, **keys: object) -> Path:
-    places = {"dataset.train_path": dataset, "model_path": demo / name, "vae_model": demo / "vae"}
-    commands.run("train-dalle", "--model", "dalle_demo", settings=RECIPE | places | keys)
-    return demo / name
+def train(out: Path, name: str, dataset: Path, **keys: object) -> Path:
+    places = {"dataset.train_path": dataset, "model_path": out / name, "vae_model": out / "vae"}
+    commands.run("train-dalle", "--model", "dalle_demo", settings=emoji.PLAIN_DALLE | RECIPE | places | keys)
+    return out / name
 
 
-def main(demo: Path) -> None:
-    if not (dataset := demo / "dataset-t5").exists():
+def main(out: Path) -> None:
+    vae = {"dataset.train_path": commands.build_emoji(out / "dataset"), "model_path": out / "vae", "train_steps": 1800}
+    commands.run("train-vae", "--model", "vae_demo", settings=emoji.PLAIN_VAE | vae)
+    if not (dataset := out / "dataset-t5").exists():
         options = ["--image-size", 32, "--eval-fraction", 0, "--tokenizer", ENCODER]
         commands.run("build-dataset", bundle.EMOJI_CAPTIONS, "--out", dataset, *options)
-    runs = {"none": train(demo, "dalle-plain", demo / "dataset")}
-    runs[ENCODER] = train(demo, "dalle-t5", dataset, text_encoder=ENCODER)
+    runs = {"none": train(out, "dalle-plain", out / "dataset")}
+    runs[ENCODER] = train(out, "dalle-t5", dataset, text_encoder=ENCODER)
     prompts = {"Captions": {caption: caption for caption in SPLITS["reported"]}}
     prompts |= {f"Paraphrases, {split}": texts for split, texts in SPLITS.items()}
     commands.print_header("Text encoder", *prompts)
@@ -40,5 +38,5 @@ def main(demo: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("demo", type=Path, metavar="DIR", help="the demo's folder")
-    main(parser.parse_args().demo.absolute())
+    parser.add_argument("out", type=Path, metavar="DIR", help="it carries on from what is there")
+    main(parser.parse_args().out.absolute())

@@ -20,6 +20,7 @@ PHOTOGRAPHS = Path("/usr/share/backgrounds")
 HELD_OUT = ("aitzgorri_", "friends_", "life_", "picosdeeuropa_", "Wine_")
 SIZE, TRAINING_CROPS, HELD_OUT_CROPS = 64, 6000, 400
 COMMON = {"train_batch_size": 16, "eval_steps": 0, "predict_steps": 0, "dataset.random_flip": True, "ema_decay": 0.99}
+COMMON |= {"optimizer": "adam", "lr": 0.002}
 FSQ = {"quantizer": "fsq", "lr": 0.005}
 SHARP = {"perceptual_weight": 0.03, "discriminator_weight": 0.3, "discriminator_channels": 32}
 VARIANTS = {

@@ -1,4 +1,4 @@
-"""Every speed figure in one table, with DALLE-pytorch timed beside: python -m benchmarks.speed [PART]..."""
+"""Every speed figure in one table, with the peers timed beside: python -m benchmarks.speed [PART]..."""
 
 import os
 import shutil
@@ -18,6 +18,8 @@ from benchmarks.build_dataset import photo
 from benchmarks.peer_environment import ROOT, call, peer_python
 from benchmarks.timing import best_seconds
 
+OLD_PEER, MODERN_PEER = "DALLE-pytorch", "x-transformers"
+
 
 class Row(NamedTuple):
     work: str
@@ -34,7 +36,7 @@ def ours(*arguments: object) -> dict:
     return call(sys.executable, "ours", *arguments)
 
 
-def faster(work: str, found: dict, other: dict, name: str = "peer") -> Row:
+def faster(work: str, found: dict, other: dict, name: str) -> Row:
     seconds = found["seconds"], other["seconds"]
     return Row(work, f"{seconds[0]:.3g} s", f"{name} {seconds[1]:.3g} s", seconds[1] / seconds[0])
 
@@ -49,10 +51,27 @@ def share_of_matrix_rate(name: str, step: dict, matrix: dict) -> Row:
     return Row(f"`{name}`, share of the matrix rate", *shown, rates[0] / rates[1], "{:.0%}")
 
 
-def models() -> Iterator[Row]:
-    def peer(*arguments: object) -> dict:
-        return call(peer_python(), "peer", *arguments)
+def peer(*arguments: object) -> dict:
+    return call(peer_python(), "peer", *arguments)
 
+
+def modern_peer(*arguments: object) -> dict:
+    return call(peer_python(), "modern_peer", *arguments)
+
+
+def muon_step() -> Iterator[Row]:
+    other = modern_peer("training_step", "long")
+    yield faster("Training step, `long`, with Muon and rotary positions", ours("muon_step", "long"), other, MODERN_PEER)
+
+
+def sampling() -> Iterator[Row]:
+    found = ours("sampling")
+    yield faster("Sampling 8 images of 256 tokens, with guidance", found, modern_peer("sampling"), MODERN_PEER)
+    yield faster("The same", found, peer("sampling"), OLD_PEER)
+    yield on_xla("The same", ours("sampling", "xla"), found)
+
+
+def models() -> Iterator[Row]:
     has_bfloat16 = any(flag in Path("/proc/cpuinfo").read_text() for flag in ("avx512_bf16", "amx_bf16"))
     for shape in ("long", "example"):
         matrix, step = ours("matrix_rate"), ours("training_step", shape, "float32")
@@ -63,21 +82,19 @@ def models() -> Iterator[Row]:
         else:
             yield faster("`example`, captions of 32 tokens", ours("step_with_short_captions"), step, "full ones")
         other = peer("training_step", shape, "float32")
-        yield faster(f"Training step, `{shape}`, float32", step, other)
+        yield faster(f"Training step, `{shape}`, float32", step, other, OLD_PEER)
         yield share_of_matrix_rate(shape, step, matrix)
-        beside = f"peer {other['peak_bytes'] / 1e9:.1f} GB"
+        beside = f"{OLD_PEER} {other['peak_bytes'] / 1e9:.1f} GB"
         yield Row(f"`{shape}`, peak memory", "", beside, step["peak_bytes"] / 1e9, "{:.1f} GB")
         yield on_xla(f"Training step, `{shape}`", ours("training_step", shape, "float32", "dense", "xla"), step)
         if has_bfloat16:
             arguments = "training_step", shape, "bfloat16"
-            yield faster(f"Training step, `{shape}`, bfloat16", ours(*arguments), peer(*arguments))
+            yield faster(f"Training step, `{shape}`, bfloat16", ours(*arguments), peer(*arguments), OLD_PEER)
     rates = [found["flops_per_second"] for found in (ours("matrix_rate"), peer("matrix_rate"))]
     yield Row(
         "Matrix rate", f"{rates[0] / 1e9:.0f} GFLOP/s", f"PyTorch {rates[1] / 1e9:.0f} GFLOP/s", rates[0] / rates[1]
     )
-    sampling, vae_step = ours("sampling"), ours("vae_step")
-    yield faster("Sampling 8 images of 256 tokens, with guidance", sampling, peer("sampling"))
-    yield on_xla("Sampling", ours("sampling", "xla"), sampling)
+    vae_step = ours("vae_step")
     yield faster("VAE training step", vae_step, peer("vae_step"), "PyTorch")
     yield on_xla("VAE training step", ours("vae_step", "xla"), vae_step)
 
@@ -113,6 +130,7 @@ def commands_and_input() -> Iterator[Row]:
             commands.run(f"train-{kind}", "--model", f"{kind}_demo", settings=settings | brief)
             steps = call(sys.executable, "inputs", "steps", folder / kind)
             yield share_of_matrix_rate(f"{kind}_demo", steps, ours("matrix_rate"))
+            yield Row(f"Muon's share of a step, `{kind}_demo`", "", "", steps["muon"], "{:.1%}")
             yield Row(f"Waiting for input, `{kind}_demo`", "", "", steps["waiting"], "{:.1%}")
         rate = call(sys.executable, "inputs", "rate", _photo_dataset(folder))["images_per_second"]
         yield Row(
@@ -139,7 +157,7 @@ def tests() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (models, commands_and_input, tests)}
+    parts = {part.__name__: part for part in (muon_step, sampling, models, commands_and_input, tests)}
     commands.print_header("Work", "mesh-dalle", "Beside", "Result")
     for name in sys.argv[1:] or parts:
         for row in parts[name]():

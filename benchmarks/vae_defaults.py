@@ -1,10 +1,10 @@
-"""Trains the demo's VAE with one default changed at a time: python -m benchmarks.vae_defaults"""
+"""Trains the demo's network with the default keys, and with changes to them: python -m benchmarks.vae_defaults"""
 
 import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import commands
+from benchmarks import commands, emoji
 
 STEPS = 600
 CHANGES: list[dict] = [
@@ -32,7 +32,7 @@ def main(scratch: Path) -> None:
     commands.print_header("Change", "PSNR, dB", "Codes used")
     for number, change in enumerate(CHANGES):
         folder = scratch / str(number)
-        commands.run("train-vae", "--model", "vae_demo", settings=common | change | {"model_path": folder})
+        commands.run("train-vae", "--model", "vae_demo", settings=emoji.PLAIN_VAE | common | change | {"model_path": folder})
         found = commands.logged(folder, "evaluations.jsonl")[-1]
         label = ", ".join(f"`{key}={json.dumps(value)}`".replace('"', "") for key, value in change.items())
         commands.print_row(label or "none", f"{found['psnr_db']:.1f}", found["codes_used"])

@@ -7,6 +7,6 @@ TRAINING = {
 }
 SHORT_CAPTION = 32
 SAMPLING = {"layers": 6, "text": 64, "grid": 16, "codes": 2048, "batch": 8}
-GUIDANCE = 3.0
+GUIDANCE, TOP_K = 3.0, 1024
 # The network of `vae_example`, on 64-pixel images.
 VAE = {"size": 64, "stack": 2, "layers": 3, "channels": 96, "codes": 512, "batch": 32}

@@ -18,7 +18,8 @@ from pydantic import BaseModel
 
 from mesh_dalle.cli.main import COMMANDS
 from mesh_dalle.cli.options import add_devices
-from mesh_dalle.config.schema import DalleConfig, DatasetConfig, VaeConfig
+from mesh_dalle.config.common_keys import DatasetConfig
+from mesh_dalle.config.schema import DalleConfig, VaeConfig
 
 Row = tuple[str, ...]
 
@@ -61,7 +62,7 @@ def comment_on(model: type[BaseModel], key: str) -> str:
     above = list(takewhile(lambda line: line.startswith("    # "), reversed(lines[:number])))
     comment = lines[number].partition("  # ")[2] or " ".join(line.removeprefix("    # ") for line in reversed(above))
     if not comment:
-        raise ValueError(f"{key} needs a comment in config/schema.py that says what it means.")
+        raise ValueError(f"{key} needs a comment that says what it means.")
     return comment
 
 
@@ -92,7 +93,7 @@ def key_table(model: type[BaseModel], keys: Iterable[str], prefix: str = "") -> 
 
 def keys_page() -> Iterator[str]:
     shared = [key for key in VaeConfig.model_fields if key in DalleConfig.model_fields and key != "model_type"]
-    yield from (KEYS_OPENING, NOTICE.format("the comments in src/mesh_dalle/config/schema.py"))
+    yield from (KEYS_OPENING, NOTICE.format("the comments in common_keys.py and schema.py, in src/mesh_dalle/config"))
     yield from ("## Both models", key_table(VaeConfig, [key for key in shared if key != "dataset"]))
     yield from ("## The dataset", key_table(DatasetConfig, DatasetConfig.model_fields, "dataset."))
     for title, model in {"The VAE": VaeConfig, "The transformer": DalleConfig}.items():

@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 
+from mesh_dalle.config.vocabularies import levels_of_parts
+
 
 def log_softmax(x):
     x = x - x.max(-1, keepdims=True)
@@ -50,9 +52,23 @@ def feed_forward(w, name, x):
     return x + relu(rms_norm(x, w[f"{name}/norm"]) @ w[f"{name}/up"]) ** 2 @ w[f"{name}/down"]
 
 
+def with_digits(w, config):
+    """Each table of a factored model, with the quadratic in its codes' digits added to it."""
+    low, high = levels_of_parts(config.image_vocab_size)
+    tables = {"embedding/image": low, "high/low": low, "output/image": low}
+    for name, levels in (tables | {"embedding/image_high": high, "output/image_high": high}).items():
+        digits = np.array([*itertools.product(*map(range, levels[::-1]))])[:, ::-1].T
+        z = [(digit - (n - 1) / 2) / np.sqrt((n * n - 1) / 12) for digit, n in zip(digits, levels, strict=True)]
+        terms = np.array(z + [z[i] * z[j] - (i == j) for i in range(len(z)) for j in range(i, len(z))])
+        own, shared, codes = w[name], w[f"{name}_digits"], terms.shape[1]
+        w[name] = 0.3 * own[:, :codes] + shared @ terms if "output" in name else 0.3 * own[:codes] + terms.T @ shared
+
+
 def transformer_logits(config, weights, text, image):
     """The text's, and the image's. For factored tokens, those of the low part and then of the high one."""
     w = {name.removeprefix("dalle/"): value for name, value in weights.items()}
+    if config.factor_tokens:
+        with_digits(w, config)
     grid, cells = config.image_grid, np.arange(config.image_grid**2)
     words = w["embedding/text"][text] + w["embedding/text_position"]
     words = np.where((text == config.text_vocab_size - 1)[..., None], w["embedding/text_padding"], words)
@@ -180,6 +196,9 @@ class Vae:
         y = self.outputs(np.exp(log_softmax((logits + gumbel) / temperature)))
         if config.reconstruction_loss == "mse":
             error = ((y + 1) / 2 - image / 255) ** 2
+        elif config.reconstruction_loss == "l1":
+            made = ((y + 1) / 2).clip(np.where(image == 0, 0, -np.inf), np.where(image == 255, 1, np.inf))
+            error = np.hypot(made - image / 255, 0.01) - 0.01
         else:
             (mean, log_b), x = np.split(y, 2, -1), 0.8 * image / 255 + 0.1
             error = abs(np.log(x / (1 - x)) - mean) / np.exp(log_b) + np.log(2 * np.exp(log_b) * x * (1 - x))

@@ -1,1 +1,1 @@
-"""Picture quality on Fashion-MNIST, beside DALLE-pytorch, for equal training time: python -m benchmarks.quality"""
+"""Picture quality on Fashion-MNIST, beside a modern peer, for equal training time: python -m benchmarks.quality"""

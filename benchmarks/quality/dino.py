@@ -13,8 +13,8 @@ SAMPLES = 1000
 
 
 def distances_of(file: Path) -> dict:
-    """From the last test images. The file's are in order of class, so every other one keeps the classes even."""
-    judge, images = FeatureJudge(FEATURE_JUDGE), np.load(file)["images"]
+    """From the last test images."""
+    judge, images = FeatureJudge(FEATURE_JUDGE), np.load(file)
     real = judge.cached_features(fashion.load("t10k")[0][-SAMPLES:])
-    made = judge.features(images[:: len(images) // SAMPLES])
+    made = judge.features(images)
     return {"dino_frechet": distances.frechet(made, real), "dino_kernel": distances.kernel(made, real)}

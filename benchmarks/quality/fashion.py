@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
-SIZE, CODES = 32, 512
+SIZE = 32
 NAMES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
 CAPTIONS = [f"a photo of a {name}" for name in NAMES]
 
 
 def load(split: str) -> tuple[np.ndarray, np.ndarray]:
-    """uint8 [N, 32, 32, 1] and labels, of "train" or "t10k". A black border makes the power of two the peer needs."""
+    """uint8 [N, 32, 32, 1] and labels, of "train" or "t10k". The pictures have 28 pixels, and get a black border."""
 
     def read(kind: str, header_bytes: int) -> np.ndarray:
         return np.frombuffer(gzip.decompress((FOLDER / f"{split}-{kind}-ubyte.gz").read_bytes()), np.uint8)[

@@ -63,14 +63,14 @@ def _to_nearest(images: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def score(judge_file: str, samples_file: str) -> dict:
-    """The file has `images` and the `labels` that they were asked to show."""
+    """The file has as many images of each class, in order."""
     network, samples = _trained(Path(judge_file)), np.load(samples_file)
     (test, test_labels), (train, _) = fashion.load("t10k"), fashion.load("train")
-    (real, test_guesses), (features, guesses) = _look(network, test), _look(network, samples["images"])
-    nearest = _to_nearest(samples["images"], train)
+    (real, test_guesses), (features, guesses) = _look(network, test), _look(network, samples)
+    nearest = _to_nearest(samples, train)
     return {
         "judge_accuracy": float((test_guesses == test_labels).mean()),
-        "accuracy": float((guesses == samples["labels"]).mean()),
+        "accuracy": float((guesses == fashion.prompt_labels(len(samples))).mean()),
         "frechet": frechet_distance(features, real),
         "nearest_median": float(np.median(nearest)),
         "nearest_least": float(nearest.min()),

@@ -5,23 +5,16 @@ import shutil
 import time
 from pathlib import Path
 
+import numpy as np
+
+import mesh_dalle
 from benchmarks import commands
-from benchmarks.quality import fashion
+from benchmarks.pixels import psnr
+from benchmarks.quality import fashion, recipes
 from mesh_dalle.datasets.sheets import png_bytes
 
-_COMMON = {"train_batch_size": 32, "lr_final_fraction": 0.02, "eval_steps": 0, "predict_steps": 0}
-_SIZES = {
-    "vae": {
-        "n_channels": 1,
-        "num_tokens": fashion.CODES,
-        "stack_factor": 4,
-        "convblocks": [[2, 64, 1]],
-        "lr": 0.005,
-        "usage_weight": 0.004,
-    },
-    "dalle": {"n_embd": 96, "n_layers": 3, "n_heads": 3, "text_seq_len": 8, "lr": 0.006},
-}
 _TRIAL_STEPS = 200
+_START_SECONDS = 10  # a second start, and the one at the cooldown
 
 
 def build_dataset(folder: Path) -> None:
@@ -37,22 +30,32 @@ def build_dataset(folder: Path) -> None:
 
 
 def train(folder: Path, kind: str, seconds: float) -> dict:
-    """Schedules need the number of steps, so a short trial finds it. The trial, and its encoding, use up time too."""
-    started = time.monotonic()
-    settings = _COMMON | _SIZES[kind] | {"dataset.train_path": folder / "dataset", "model_path": folder / kind}
+    """The cooldown needs the number of steps, so the first few are timed. Start-up and encoding use up time too."""
+    started, chosen, run = time.monotonic(), json.loads((folder / "settings.json").read_text()), folder / kind
+    keys = chosen[kind] | {
+        "model_path": run,
+        "dataset": {"train_path": folder.parent / "dataset"},
+        "seed": chosen["seed"],
+    }
+    keys |= {"eval_steps": 0, "predict_steps": 0, "steps_per_checkpoint": 10_000}
     if kind == "dalle":
-        settings |= {"vae_model": folder / "vae", "token_cache": folder / "tokens"}
+        keys |= {"vae_model": folder / "vae", "token_cache": folder / "tokens"}
         shutil.rmtree(folder / "tokens", ignore_errors=True)
+    (config := folder / f"{kind}-config.json").write_text(json.dumps(keys, default=str))
 
-    def run(steps: int) -> None:
-        commands.run(
-            f"train-{kind}", "--model", f"{kind}_demo", "--new", "--yes", settings=settings | {"train_steps": steps}
-        )
+    first_steps = {"train_steps": _TRIAL_STEPS, "lr_decay_end": 10**9}
+    commands.run(f"train-{kind}", "--model", config, "--new", "--yes", settings=first_steps)
+    left = started + seconds - _START_SECONDS - time.monotonic()
+    steps = _TRIAL_STEPS + int(left / commands.logged(run)[-1]["step_seconds"])
+    commands.run(f"train-{kind}", "--model", config, settings={"train_steps": steps})
+    figures = {"seconds": time.monotonic() - started, "steps": steps}
+    if kind == "vae":
+        vae, test = mesh_dalle.load(run, predict_batch_size=250), fashion.load("t10k")[0]
+        figures["psnr_db"] = psnr(vae.decode(vae.encode(test)), test)
+    return figures
 
-    run(_TRIAL_STEPS)
-    start_up = 10
-    steps = int(
-        (seconds - start_up - (time.monotonic() - started)) / commands.logged(folder / kind)[-1]["step_seconds"]
-    )
-    run(steps)
-    return {"seconds": time.monotonic() - started, "steps": steps}
+
+def sample(folder: Path, count: int, guidance: float, file: Path) -> None:
+    """The seed is the count, so that the trial set is not among the judged."""
+    model, settings = mesh_dalle.load(folder / "dalle", predict_batch_size=100), {"guidance": guidance, "seed": count}
+    np.save(file, model.generate(fashion.CAPTIONS, count // 10, temperature=recipes.TEMPERATURE, **settings))

@@ -1,1 +1,1 @@
-"""Drawing what was never seen, beside DALLE-pytorch, for equal training time: python -m benchmarks.unseen"""
+"""Drawing what was never seen: python -m benchmarks.unseen"""

@@ -12,8 +12,8 @@ import numpy as np
 import uv
 
 from benchmarks import commands
-from benchmarks.emoji import nearest
 from benchmarks.peer_environment import ROOT
+from benchmarks.pixels import nearest
 from mesh_dalle.datasets.build.images import load_image
 
 NAMES = Path("/usr/share/unicode/emoji/emoji-test.txt")
@@ -70,7 +70,8 @@ def build_dataset(emoji: list[Emoji], out: Path) -> None:
 
 
 def shares_right(samples: np.ndarray, meant: list[Emoji]) -> dict[str, float]:
-    """By the real image that is nearest to each sample, among all gestures in all tones."""
+    """By the real image that is nearest to each sample, among all gestures in all tones. An emoji's are together."""
+    meant = [x for x in meant for _ in range(len(samples) // len(meant))]
     found = [everyone()[index] for index in nearest(samples, images(everyone()))]
     same = np.equal([(x.gesture, x.tone) for x in found], [(x.gesture, x.tone) for x in meant])
     return {"right": same.all(1).mean(), "gesture": same[:, 0].mean(), "tone": same[:, 1].mean()}

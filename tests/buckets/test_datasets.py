@@ -17,7 +17,7 @@ from dataset_fixtures import (
 from fake_bucket import URL, Fault, Request
 
 from mesh_dalle import storage
-from mesh_dalle.config.schema import DatasetConfig
+from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.datasets.splits import find_splits
 from mesh_dalle.errors import UserError
 

@@ -26,8 +26,8 @@ from mesh_dalle.errors import UserError
         ("dalle_demo", "crops_per_image=2", "random_crop"),
         ("dalle_demo", "text_seq_len=99999", "the limit is 32,768"),
         ("vae_demo", "dataset.image_size=30", "Use a multiple of 4"),
-        ("vae_demo", "quantizer=fsq num_tokens=1001", "such as 1000 or 1024"),
-        ("vae_demo", "quantizer=fsq kl_weight=1", "fsq has none"),
+        ("vae_demo", "num_tokens=1001", "such as 1000 or 1024"),
+        ("vae_demo", "kl_weight=1", "fsq has none"),
         ("dalle_demo", "split_optimizer_state=true optimizer=adafactor", "is for Adam"),
         ("dalle_demo", "mesh_shape=data:3", "train_batch_size is 32"),
         ("dalle_demo", "mesh_shape=model:8", "n_heads is 4"),
@@ -99,6 +99,12 @@ def test_every_shipped_config_fits_its_vae_and_its_mesh(file, tmp_path, monkeypa
     vae = replace(vae, {"dataset.image_size": vae.dataset.image_size or 64})  # otherwise it is the dataset's
     config = fit_to_vae(config, vae) if isinstance(config, DalleConfig) else vae
     assert config.image_grid > 0 and config.description and not choose_mesh(config, None).warnings
+
+
+@pytest.mark.parametrize(("codes", "parts"), [(2**17, [2**17]), (2**18, [512, 512])])
+def test_only_a_codebook_that_no_earlier_config_could_have_is_factored_unasked(codes, parts):
+    vae = load_config("vae_demo", [f"num_tokens={codes}"])
+    assert fit_to_vae(load_config("dalle_example"), vae).token_parts == parts
 
 
 def test_help_and_config_errors_do_without_tensorflow():

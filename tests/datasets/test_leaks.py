@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from mesh_dalle import storage
-from mesh_dalle.config.schema import DatasetConfig
+from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.datasets.build import sides
 from mesh_dalle.datasets.manifest import read_manifest
 from mesh_dalle.datasets.splits import find_splits

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference_models as reference
 
-from mesh_dalle.config.schema import fsq_levels
+from mesh_dalle.config.vocabularies import fsq_levels
 from mesh_dalle.errors import UserError
 from mesh_dalle.models import quantizers, vae
 from mesh_dalle.models.ops import noise
@@ -28,6 +28,7 @@ NETWORKS = {
         "usage_weight": 0,
         "recompute_grad": True,
     },
+    "absolute error": {"reconstruction_loss": "l1"},
     "on two devices": {"mesh_shape": "data:2", "usage_weight": 0.1},
 }
 
@@ -176,3 +177,9 @@ def test_the_nearest_code_is_found_in_full_precision_where_products_round_their_
     monkeypatch.setattr(tf, "matmul", rounding)
     found = harness.evaluate_tf(lambda: quantizers.exact_products(tf.constant(x), tf.constant(codes)))
     np.testing.assert_allclose(found, x.astype(float) @ codes.T, rtol=0, atol=3e-6)
+
+
+def test_absolute_error_lets_a_pixel_overshoot_only_where_clipping_makes_it_right():
+    made, real = [-0.3, 0.3, 1.3, 0.7, -0.5, 1.5], [0, 0, 1, 1, 0.5, 0.5]
+    found = harness.evaluate_tf(lambda: vae.absolute_error(tf.constant(made), tf.constant(real)))
+    np.testing.assert_allclose(found, [0, 0.29, 0, 0.29, 0.99, 0.99], atol=1e-3)

@@ -13,7 +13,7 @@ import shapes
 from dataset_fixtures import examples, write, write_tar
 from shapes import run
 
-from mesh_dalle.config.schema import DatasetConfig
+from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.datasets import input_fns, records
 from mesh_dalle.datasets.splits import find_splits
 from mesh_dalle.engines import host

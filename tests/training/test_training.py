@@ -83,8 +83,9 @@ def test_straight_through_training_keeps_its_codes_by_default_and_a_collapse_is_
     def train(name, *settings):
         settings += (f"model_path={tmp_path / name}", f"dataset.train_path={tmp_path / 'emoji'}")
         settings += ("dataset.image_size=16", "train_gumbel_hard=true", "train_steps=200", "iterations=20")
-        settings += ("eval_steps=0", "predict_steps=0")
-        said = run("train-vae", "--model", "vae_demo", *(word for text in settings for word in ("--set", text))).err
+        settings += ("eval_steps=0", "predict_steps=0", "stack_factor=4", "convblocks=[[2,96,1]]", "optimizer=adam")
+        settings += ("lr=0.003", "lr_final_fraction=0.02")
+        said = run("train-vae", "--model", "vae_example", *(word for text in settings for word in ("--set", text))).err
         return re.findall("codes are in use.*", said), shapes.logged(tmp_path / name, "codes_used")[-1]
 
     warnings, whole_batch = train("default")

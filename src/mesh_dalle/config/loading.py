@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from mesh_dalle.config import bundle
+from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.config.mesh import choose_mesh
-from mesh_dalle.config.schema import Config, DalleConfig, DatasetConfig, VaeConfig
+from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.config.validation import explain, plain
+from mesh_dalle.config.vocabularies import MOST_UNFACTORED
 from mesh_dalle.errors import UserError
 from mesh_dalle.runtime.console import warn
 
@@ -197,7 +199,8 @@ def fit_to_vae(config: DalleConfig, vae: VaeConfig) -> DalleConfig:
         "dataset.image_size": vae.dataset.image_size,
     }
     known = {key: fact for key, fact in facts.items() if fact}
-    return replace(fill(config, known, f"the VAE ({config.vae_model})"), {"n_channels": vae.n_channels})
+    follows = {"n_channels": vae.n_channels, "factor_tokens": config.factor_tokens or vae.num_tokens > MOST_UNFACTORED}
+    return replace(fill(config, known, f"the VAE ({config.vae_model})"), follows)
 
 
 def vae_config_of(config: DalleConfig) -> VaeConfig | None:

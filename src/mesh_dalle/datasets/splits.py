@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from mesh_dalle import storage
-from mesh_dalle.config.schema import DatasetConfig
+from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.datasets.build.workspace import is_unfinished
 from mesh_dalle.datasets.manifest import REBUILD, Manifest, Shard, Split, read_manifest
 from mesh_dalle.datasets.records import count_records, decode_example, read_records

@@ -125,7 +125,7 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
     def step(cell: mtf.Tensor, tokens: mtf.Tensor, score: mtf.Tensor, *others: mtf.Tensor) -> list[mtf.Tensor]:
         x, carried = _next_state(model, token_at(tokens, cell - 1), cell, others)
         for part, codes in enumerate(parts):
-            logits = model.high_logits(x, token_at(tokens, cell)) if part else model.logits("image", x)
+            logits = model.high_logits(x, token_at(tokens, cell)) if part else model.image_logits(x)
             whole = mtf.rename_dimension(mtf.cast(logits, tf.float32), logits.shape[1].name, "all_codes")
             tokens, gain, guided = kernels.apply_many(
                 update_wrapper(partial(choose, part), choose),

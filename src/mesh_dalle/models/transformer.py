@@ -55,9 +55,9 @@ class Transformer(TransformerLayers):
         attend = self.at(mtf.range(self.mesh, x.shape[1], tf.int32), partial(self.attend, random))
         x = self.blocks(x, attend, partial(dropout, random, rate=config.residual_dropout))
         x_text, x_image = mtf.split(x, x.shape[1], [text.shape[1].size, image.shape[1].size])
-        text_logits = [] if self.encoder else [self.logits("text", self._with_targets(x_text))]
+        text_logits = [] if self.encoder else [self.text_logits(self._with_targets(x_text))]
         high_logits = [self.high_logits(x_image, self._parts(image)[0])] if config.factor_tokens else []
-        return *text_logits, self.logits("image", x_image), *high_logits
+        return *text_logits, self.image_logits(x_image), *high_logits
 
     def _parts(self, tokens: mtf.Tensor) -> list[mtf.Tensor]:
         low = self.config.token_parts[0]

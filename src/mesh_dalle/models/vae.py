@@ -13,11 +13,19 @@ from mesh_dalle.runtime.compat import mtf, tf
 
 # The logit-Laplace density is infinite at 0 and 1, so pixels are moved this far inside.
 _MARGIN = 0.1
+_ROUNDED = 0.01  # errors that are smaller than this count as if squared, so that their gradient fades
 
 
 def logit_laplace_nats(x: tf.Tensor, mean: tf.Tensor, log_scale: tf.Tensor) -> tf.Tensor:
     """Minus the log density, at x in (0, 1), of the sigmoid of a Laplace variable."""
     return tf.abs(tf.log(x / (1 - x)) - mean) * tf.exp(-log_scale) + log_scale + tf.log(2 * x * (1 - x))
+
+
+def absolute_error(made: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Past black or white, `made` is clipped anyway. Overshooting is then free, and so backgrounds come out pure."""
+    error = made - x
+    is_clipped = ((x <= 0) & (error < 0)) | ((x >= 1) & (error > 0))
+    return tf.sqrt(tf.square(error * tf.cast(~is_clipped, error.dtype)) + _ROUNDED**2) - _ROUNDED
 
 
 @kernels.on_slices
@@ -76,6 +84,8 @@ class Vae(VaeLayers):
         x = tf.cast(image, tf.float32) / 255
         if self.laplace:
             return tf.reduce_mean(logit_laplace_nats(x * (1 - 2 * _MARGIN) + _MARGIN, *tf.split(y, 2, -1)), [1, 2, 3])
+        if self.config.reconstruction_loss == "l1":
+            return tf.reduce_mean(absolute_error((y + 1) / 2, x), [1, 2, 3])
         return tf.reduce_mean(tf.square((y + 1) / 2 - x), [1, 2, 3])
 
     def prepare(self, batch: Batch, microbatches: int = 1) -> Batch:

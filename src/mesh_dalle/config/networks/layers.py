@@ -162,6 +162,7 @@ class Layers:
 
     # Each network has one `activation` function, which its file in `models` chooses.
     activation = rms_norm = group_norm = float32 = merge_heads = attend_in_image = _same_shape
+    embed_digits = digit_logits = _same_shape
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from mesh_dalle.config.networks.layers import Dimension, Layers, Tensor
-from mesh_dalle.config.schema import PERCEPTUAL_WIDTHS, TextEncoderShape
+from mesh_dalle.config.schema import TextEncoderShape
+
+_RESNET_WIDTHS = (64, 128, 256)  # of the stages of ResNet-18 that are used
 
 
 def discriminator(net: Layers, x: Tensor, width: int) -> Tensor:
@@ -19,9 +21,9 @@ def resnet(net: Layers, x: Tensor) -> list[Tensor]:
     def layer(name: str, x: Tensor, channels: int, size: int, stride: int = 1) -> Tensor:
         return net.convolve(name, x, channels, size, stride, centred=True)
 
-    found = [net.activation(layer("conv1", x, PERCEPTUAL_WIDTHS[0], 7, 2))]
+    found = [net.activation(layer("conv1", x, _RESNET_WIDTHS[0], 7, 2))]
     x = net.max_pool(found[0], 2, overlap=1)
-    for stage, channels in enumerate(PERCEPTUAL_WIDTHS, 1):
+    for stage, channels in enumerate(_RESNET_WIDTHS, 1):
         for block in range(2):
             name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
             branch = layer(f"{name}.conv2", net.activation(layer(f"{name}.conv1", x, channels, 3, stride)), channels, 3)

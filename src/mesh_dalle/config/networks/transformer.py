@@ -6,9 +6,11 @@ from functools import partial
 
 from mesh_dalle.config.networks import side_networks
 from mesh_dalle.config.networks.layers import ONE_EXAMPLE, Description, Dimension, Layers, Role, Shaped, Tensor
-from mesh_dalle.config.schema import AttentionKind, DalleConfig, padded_vocabulary
+from mesh_dalle.config.schema import AttentionKind, DalleConfig
+from mesh_dalle.config.vocabularies import digit_terms, levels_of_parts, padded_vocabulary
 
 _FROM_ENCODER = 0.002  # the projection's first deviation, which gives its results the size of an embedding
+_OWN_SHARE = 0.3  # of a factored code's own weights, which so move more slowly than those that all codes share
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # mixes the values, given a layer's number and its q, k and v
 Dropout = Callable[[str, Tensor], Tensor]
@@ -62,22 +64,46 @@ class TransformerLayers:
         grid = Dimension("grid", self.config.image_grid)
         places = self._lookup("row", grid, cells // grid.size) + self._lookup("column", grid, cells % grid.size)
         low, *high = self.config.token_parts
-        codes = self._lookup("image", vocabulary(low), tokens % low if high else tokens)
         if high:
-            codes += self._lookup("image_high", vocabulary(high[0]), tokens // low)
+            codes = self._part("embedding/image", 0, tokens % low) + self._part(
+                "embedding/image_high", 1, tokens // low
+            )
+        else:
+            codes = self._lookup("image", vocabulary(low), tokens)
         return [codes, self.weight("embedding/image_start", self.embed), places]
 
-    def logits(self, kind: str, x: Tensor) -> Tensor:
+    def text_logits(self, x: Tensor) -> Tensor:
         """[batch x length, vocabulary]. Each kind of position pays only for its own vocabulary."""
-        sizes = [self.config.text_vocab_size, *self.config.token_parts]
-        tokens = sizes[["text", "image", "image_high"].index(kind)]
-        return self.net.logits(x, self.weight(f"output/{kind}", self.embed, vocabulary(tokens)), tokens)
+        return self._logits("output/text", x, self.config.text_vocab_size)
+
+    def image_logits(self, x: Tensor) -> Tensor:
+        """Of a token or, if it is factored, of its first part."""
+        if self.config.factor_tokens:
+            return self._part_logits("output/image", 0, x)
+        return self._logits("output/image", x, self.config.image_vocab_size)
 
     def high_logits(self, x: Tensor, low: Tensor) -> Tensor:
         """Of a factored token's second part, given its first."""
-        x += self.net.embed(low, self.net.weight("high/low", [vocabulary(self.config.token_parts[0]), self.embed], 0.5))
+        x += self._part("high/low", 0, low, deviation=0.5)
         x += self.feed_forward("high/feed_forward", Dimension(self.wide.name, self.wide.size // 2), x)
-        return self.logits("image_high", self.net.norm("high/norm", x))
+        return self._part_logits("output/image_high", 1, self.net.norm("high/norm", x))
+
+    def _logits(self, name: str, x: Tensor, tokens: int) -> Tensor:
+        return self.net.logits(x, self.weight(name, self.embed, vocabulary(tokens)), tokens)
+
+    def _digits(self, part: int) -> tuple[list[int], Dimension]:
+        levels = levels_of_parts(self.config.image_vocab_size)[part]
+        return levels, Dimension("terms", len(digit_terms(levels)))
+
+    def _part(self, name: str, part: int, ids: Tensor, deviation: float = 0.06) -> Tensor:
+        net, (levels, terms) = self.net, self._digits(part)
+        own = net.embed(ids, net.weight(name, [vocabulary(math.prod(levels)), self.embed], deviation)) * _OWN_SHARE
+        return net.embed_digits(own, ids, net.weight(f"{name}_digits", [terms, self.embed], deviation / 2), levels)
+
+    def _part_logits(self, name: str, part: int, x: Tensor) -> Tensor:
+        net, (levels, terms) = self.net, self._digits(part)
+        coefficients = net.dense(x, net.weight(f"{name}_digits", [self.embed, terms], 0.02))
+        return net.digit_logits(self._logits(name, x * _OWN_SHARE, math.prod(levels)), coefficients, levels)
 
     def _lookup(self, name: str, rows: Dimension, ids: Tensor) -> Tensor:
         return self.net.embed(ids, self.weight(f"embedding/{name}", rows, self.embed))
@@ -118,12 +144,12 @@ def describe(config: DalleConfig, longest_caption: int | None) -> Description:
         model.text_embeddings(text, None)
     model.image_embeddings(sequence(cells), sequence(cells))
     model.blocks(sequence(config.sequence_length, model.embed), attend)
-    logits = [model.logits("image", sequence(cells, model.embed)).shape]
+    logits = [model.image_logits(sequence(cells, model.embed)).shape]
     if config.token_parts[1:]:
         logits.append(model.high_logits(sequence(cells, model.embed), sequence(cells)).shape)
     if not config.text_encoder:
         predicted = config.predicted_text_positions(longest_caption)
-        logits.append(model.logits("text", sequence(predicted, model.embed)).shape)
+        logits.append(model.text_logits(sequence(predicted, model.embed)).shape)
 
     vocabularies = {"text_vocab_size": config.text_vocab_size, "image_vocab_size": config.token_parts[0]}
     vocabularies |= dict(zip(["the high part of image_vocab_size"], config.token_parts[1:], strict=False))

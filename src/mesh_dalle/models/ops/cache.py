@@ -49,10 +49,13 @@ def attend(q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor, position: mtf.Tensor, pa
     def cached_attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
         pages, _, _, page, size = k.shape
         keys = tf.reshape(tf.range(pages * page), [pages, 1, 1, 1, page])
-        if not kernels.compiled():  # where shapes are fixed
+        q = q[None] * size**-0.5
+        if kernels.compiled():  # with one query for all the pages, XLA would copy the keys into another order
+            q = tf.broadcast_to(q, [pages, *q.shape[1:]])
+        else:  # shapes may vary
             used = position // page + 1
             k, v, keys = k[:used], v[:used], keys[:used]
-        scores = tf.cast(tf.matmul(q[None] * size**-0.5, k, transpose_b=True), tf.float32)
+        scores = tf.cast(tf.matmul(q, k, transpose_b=True), tf.float32)
         scores = masked(scores, pattern.visible(position, keys))
         weights = tf.exp(scores - tf.reduce_max(scores, [0, 4], keepdims=True))
         mixed = tf.reduce_sum(tf.cast(tf.matmul(tf.cast(weights, v.dtype), v), tf.float32), 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mesh_dalle.config.networks.layers import Layers, Role, Shape
-from mesh_dalle.models.ops import convolution, kernels, layers, output
+from mesh_dalle.models.ops import convolution, digits, kernels, layers, output
 from mesh_dalle.runtime.compat import mtf, tf
 
 
@@ -49,6 +49,8 @@ class Network(Layers):
 
     dense = staticmethod(layers.dense)
     logits = staticmethod(output.logits)
+    embed_digits = staticmethod(digits.add_to_embeddings)
+    digit_logits = staticmethod(digits.add_to_logits)
     to_heads = staticmethod(layers.to_heads)
     merge_heads = staticmethod(layers.merge_heads)
     rms_norm = staticmethod(layers.rms_norm)

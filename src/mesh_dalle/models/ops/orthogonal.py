@@ -49,11 +49,9 @@ class _Orthogonalised(mtf.Operation):
 
     def lower(self, lowering: mtf.Lowering) -> None:
         impl = lowering.mesh_impl(self)
-        sizes, pairs = (
-            impl.shape.to_integer_list,
-            (zip(x.shape, impl.tensor_layout(x), strict=True) for x in self.inputs),
-        )
-        axes = {dim.name: axis for each in pairs for dim, axis in each if axis is not None and sizes[axis] > 1}
+        sizes = impl.shape.to_integer_list
+        layout = (pair for x in self.inputs for pair in zip(x.shape, impl.tensor_layout(x), strict=True))
+        axes = {dim.name: axis for dim, axis in layout if axis is not None and sizes[axis] > 1}
         shapes = zip((x.shape.dims for x in self.inputs), self._row_dims, strict=True)
         for form, members in muon.by_form(shapes, axes).items():
             shares, sides = muon.shares(len(members), sizes), dict(form.splits)
@@ -71,9 +69,8 @@ class _Orthogonalised(mtf.Operation):
             x = impl.slicewise(newton_schulz, x)
             for axis, before, after in reversed(moves):
                 x = _resplit(impl, x, axis, after, before)
-            for (number, _), result in zip(
-                members, impl.slicewise(partial(self._unstacked, members, impl), x), strict=True
-            ):
+            results = impl.slicewise(partial(self._unstacked, members, impl), x)
+            for (number, _), result in zip(members, results, strict=True):
                 lowering.set_tensor_lowering(self.outputs[number], result)
 
 

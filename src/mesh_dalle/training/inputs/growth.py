@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mesh_dalle.config.schema import DalleConfig, padded_vocabulary
+from mesh_dalle.config.schema import DalleConfig
+from mesh_dalle.config.vocabularies import padded_vocabulary
 from mesh_dalle.datasets.tokenizer import Tokenizer
 
 KEYS = ("text_seq_len", "image_grid", "text_vocab_size")
