@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import commands, emoji
 
 STEPS = 600
+MUON = {"optimizer": "muon", "lr": 0.008}
 CHANGES: list[dict] = [
     {},
     {"usage_weight": 0},
@@ -21,6 +22,11 @@ CHANGES: list[dict] = [
     {"temp": 0.5},
     {"ema_decay": 0.99},
     {"optimizer": "muon"},
+    MUON,
+    MUON | {"lr": 0.016, "lr_decay": "cooldown"},
+    MUON | {"num_tokens": 2048},
+    MUON | {"reconstruction_loss": "l1"},
+    MUON | {"usage_weight": 0.0005, "temp": 0.25},
     {"quantizer": "fsq", "num_tokens": 4096},
     {"quantizer": "fsq", "num_tokens": 4096, "optimizer": "muon"},
     {"quantizer": "fsq", "num_tokens": 262144, "optimizer": "muon"},
@@ -32,7 +38,9 @@ def main(scratch: Path) -> None:
     commands.print_header("Change", "PSNR, dB", "Codes used")
     for number, change in enumerate(CHANGES):
         folder = scratch / str(number)
-        commands.run("train-vae", "--model", "vae_demo", settings=emoji.PLAIN_VAE | common | change | {"model_path": folder})
+        commands.run(
+            "train-vae", "--model", "vae_demo", settings=emoji.PLAIN_VAE | common | change | {"model_path": folder}
+        )
         found = commands.logged(folder, "evaluations.jsonl")[-1]
         label = ", ".join(f"`{key}={json.dumps(value)}`".replace('"', "") for key, value in change.items())
         commands.print_row(label or "none", f"{found['psnr_db']:.1f}", found["codes_used"])

@@ -19,7 +19,7 @@ from benchmarks.pixels import psnr
 from benchmarks.quality import fashion, recipes
 from benchmarks.timing import serve
 
-_CAPTION_DROPOUT = 0.1
+_BATCH, _CAPTION_DROPOUT = 32, 0.1
 _WORDS = ["", *sorted({word for caption in fashion.CAPTIONS for word in caption.split()})]
 _TEXTS = torch.tensor([[_WORDS.index(word) for word in caption.split()] for caption in fashion.CAPTIONS])
 
@@ -88,12 +88,10 @@ class _Run:
         """With a warm-up and a cooldown like this product's, by the clock."""
         model, keys, steps = getattr(self, kind), self.keys[kind], 0
         step = stepper(model, model.blocks.parameters(), keys["weight_decay"])
-        loss = torch.autocast("cpu", enabled=keys["bfloat16"])(torch.compile(model) if keys["compile"] else model)
-        loss(*examples(torch.arange(keys["batch"]))).backward()  # compiling is over before the schedule starts
         first = time.monotonic()
         while (spent := (time.monotonic() - first) / (self.started + seconds - first)) < 1:
             rate = keys["lr"] * min(20 * spent, 1, 0.02 + 4.9 * (1 - spent))
-            step(loss(*examples(torch.randint(count, (keys["batch"],)))), rate)
+            step(model(*examples(torch.randint(count, (_BATCH,)))), rate)
             steps += 1
         torch.save(model.state_dict(), self.folder / f"{kind}.pt")
         return {"seconds": time.monotonic() - self.started, "steps": steps}

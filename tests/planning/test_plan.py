@@ -63,13 +63,25 @@ def test_the_memory_estimate_is_near_the_tpu_compilers_and_the_bound_is_below_it
     [
         (
             "dalle_demo",
-            [*SMALL, "optimizer=adam", "n_embd=512", "image_grid=16", "image_vocab_size=512", "mesh_shape=data:4,model:2"],
+            [
+                *SMALL,
+                "optimizer=adam",
+                "n_embd=512",
+                "image_grid=16",
+                "image_vocab_size=512",
+                "mesh_shape=data:4,model:2",
+            ],
             1,
             1.1,
         ),
-        ("dalle_demo", [*SMALL, "optimizer=adam", "n_embd=512", "attention=row", "tokens_per_mb_per_replica=200"], 1, 1.1),
+        (
+            "dalle_demo",
+            [*SMALL, "optimizer=adam", "n_embd=512", "attention=row", "tokens_per_mb_per_replica=200"],
+            1,
+            1.1,
+        ),
         # The compiler leaves out a convolution's padding, and the gradient of the pixels.
-        ("vae_coco", ["mesh_shape=null", "convblocks=[[2,128],[2,256]]"], 0.93, 1.05),
+        ("vae_coco", ["mesh_shape=null", "optimizer=adam", "convblocks=[[2,128],[2,256]]"], 0.93, 1.05),
         ("vae_paper", ["mesh_shape=null", "convblocks=[[2,256,1],[2,512]]", "num_tokens=512"], 0.93, 1.05),
     ],
 )
@@ -130,7 +142,9 @@ def test_neither_fit_nor_the_advice_changes_a_vaes_loss_to_save_memory(no_compil
 def test_the_pass_that_finds_a_vaes_code_usage_is_counted_but_not_as_useful(monkeypatch):
     monkeypatch.setattr("mesh_dalle.engines.xla.cost_analysis.count_flops", lambda job: 1e9)
     cut = "tokens_per_mb_per_replica=64"
-    whole, parts, no_usage = (plan_of("vae_demo", "v5e-4", *GUMBEL, *keys) for keys in ([], [cut], [cut, "usage_weight=0"]))
+    whole, parts, no_usage = (
+        plan_of("vae_demo", "v5e-4", *GUMBEL, *keys) for keys in ([], [cut], [cut, "usage_weight=0"])
+    )
     encoder = 8 * 8 * 96 * (48 + 9 * 96 + 96 + 512)  # cells, channels, and the other side of each convolution
     assert parts["compiled_flops"] == 1e9 + 2 * 8 * encoder and parts["model_flops"] == whole["model_flops"]
     assert whole["compiled_flops"] == no_usage["compiled_flops"] == 1e9
