@@ -96,6 +96,7 @@ def test_useful_flops_agree_with_the_compilers_count(model, settings, least, mos
         *[("v2-8", 8, "v2:2x2"), ("v3-256", 256, "v3:8x16"), ("v4-64", 32, "v4:2x4x4"), ("v5litepod-1", 1, "v5e:2x2")],
         *[("v5p-384", 192, "v5p:4x4x12"), ("v6e-8", 8, "v6e:2x4"), ("TPU7x-8", 8, "tpu7x:2x2x1")],
         *[("a100-8", 8, None), ("a100-80gb-2", 2, None), ("h100-8", 8, None)],
+        *[("T4-2", 2, None), ("p100-1", 1, None), ("l4-1", 1, None), ("rtx4090-1", 1, None)],
     ],
 )
 def test_every_kind_of_accelerator_is_planned(no_compiler, name, devices, topology):

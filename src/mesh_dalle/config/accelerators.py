@@ -39,6 +39,10 @@ _GENERATIONS = {
         Generation("v5p", "TPU v5p", 95, 2765, 600, (8, 12288), suffix_per_device=2),
         Generation("v6e", "TPU v6e", 32, 1640, 400, (1, 256)),
         Generation("tpu7x", "TPU7x", 96, 3690, 300, (8, 18432), devices_per_chip=2),
+        Generation("t4", "Tesla T4", 15, 320, 16, (1, 8192)),  # with error correction on, as is the L4's
+        Generation("p100", "Tesla P100-PCIE-16GB", 16, 732, 16, (1, 8192)),
+        Generation("l4", "NVIDIA L4", 22, 300, 32, (1, 8192)),
+        Generation("rtx4090", "NVIDIA GeForce RTX 4090", 24, 1008, 32, (1, 8192)),
         Generation("a100", "NVIDIA A100-SXM4-40GB", 40, 1555, 300, (1, 8192)),
         Generation("a100-80gb", "NVIDIA A100-SXM4-80GB", 80, 2039, 300, (1, 8192)),
         Generation("h100", "NVIDIA H100 80GB HBM3", 80, 3350, 450, (1, 8192)),
@@ -76,7 +80,9 @@ class Accelerator:
 def parse_accelerator(name: str) -> Accelerator:
     match = re.fullmatch(r"([-\w]+)-(\d{1,5})", name.lower().replace("v5litepod-", "v5e-"), re.ASCII)
     if not match or match[1] not in _GENERATIONS:
-        raise UserError(f"Unknown accelerator {name!r}. Write it as v3-32; the kinds are {', '.join(_GENERATIONS)}.")
+        raise UserError(
+            f"Unknown accelerator {name!r}. Write it as v3-32 or t4-1; the kinds are {', '.join(_GENERATIONS)}."
+        )
     generation, suffix = _GENERATIONS[match[1]], int(match[2])
     smallest, largest = generation.suffixes
     if not smallest <= suffix <= largest:
@@ -100,6 +106,8 @@ PEAKS = {
     "TPU v6(e| lite)": (918e12, 918e12),
     "TPU7x": (1153.5e12, 1153.5e12),
     "Tesla T4": (8.1e12, 8.1e12),  # it has no bfloat16 units
+    "Tesla P100-PCIE-16GB": (9.3e12, 9.3e12),  # nor has this
+    "NVIDIA GeForce RTX 4090": (165e12, 82.6e12),
     "NVIDIA L4": (121e12, 60e12),
     "NVIDIA A100[- ](SXM4-|PCIE-)?[48]0GB( PCIe)?": (312e12, 156e12),
     "NVIDIA H100 PCIe": (756e12, 378e12),
