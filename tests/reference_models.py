@@ -188,7 +188,8 @@ class Vae:
 
     def pixels(self, tokens):
         y = self.outputs(np.eye(self.config.num_tokens)[tokens])[..., : self.config.n_channels]
-        x = (y + 1) / 2 if self.config.reconstruction_loss == "mse" else (1 / (1 + np.exp(-y)) - 0.1) / 0.8
+        laplace = self.config.reconstruction_loss == "logit_laplace"
+        x = (1 / (1 + np.exp(-y)) - 0.1) / 0.8 if laplace else (y + 1) / 2
         return 255 * x.clip(0, 1)
 
     def loss(self, image, gumbel, temperature):

@@ -74,7 +74,7 @@ def test_the_readmes_commands_and_python_run_at_small_size(tmp_path, monkeypatch
     for row in map(json.loads, shapes.write_source(tmp_path / "photos").read_text().splitlines()):
         (tmp_path / "photos" / row["image_path"]).with_suffix(".txt").write_text(row["caption"][0])
     (tmp_path / "photos" / "captions.jsonl").unlink()
-    small = {"train-vae": [], "train-dalle": ["n_embd=16", "n_layers=1"]}
+    small = {"train-vae": [], "train-dalle": ["n_embd=32", "n_layers=1"]}
     commands = commands_in("README.md")
     assert [command[0] for command in commands] == ["build-dataset", "train-vae", "train-dalle", "sample"]
     for command in commands:
