@@ -66,11 +66,11 @@ def real_scores(folder: Path) -> dict:
     return classified(file) | dino.distances_of(file)
 
 
-def run_side(out: Path, side: str, minutes: float, seed: int) -> dict:
-    folder, (train, sample), seconds = out / f"{side}-{minutes:g}-{seed}", SIDES[side], 60 * minutes
+def run_side(folder: Path, side: str, seconds: float, seed: int) -> dict:
+    train, sample = SIDES[side]
     stage(folder, "settings", lambda: recipes.RECIPES[side] | {"seed": seed})
-    vae = stage(folder, "vae", lambda: train(folder, "vae", recipes.VAE_SHARE * seconds))
-    dalle = stage(folder, "dalle", lambda: train(folder, "dalle", seconds - vae["seconds"]))
+    vae = stage(folder, "train-vae", lambda: train(folder, "vae", recipes.VAE_SHARE * seconds))
+    dalle = stage(folder, "train-dalle", lambda: train(folder, "dalle", seconds - vae["seconds"]))
     return stage(folder, "scores", lambda: scores(folder, sample)) | {"vae": vae, "dalle": dalle}
 
 
@@ -87,6 +87,10 @@ if __name__ == "__main__":
     out = args.out.absolute()
     stage(out, "dataset", lambda: our_side.build_dataset(out))
     real = stage(out / "real", "scores", lambda: real_scores(out / "real"))
-    columns = {side: run_side(out, side, args.minutes, args.seed) for side in args.sides}
+    columns, seconds = {}, 60 * args.minutes
+    for side in args.sides:
+        columns[side] = found = run_side(out / f"{side}-{args.minutes:g}-{args.seed}", side, seconds, args.seed)
+        # Our step counts are estimates. Where they ran over, the peer gets as long.
+        seconds = max(seconds, found["vae"]["seconds"] + found["dalle"]["seconds"])
     print_table(columns | {"Real test images": real}, ROWS)
     print(f"\nThe classifier's test accuracy is {real['judge_accuracy']:.1%}. Each side's folder in {out} has a sheet.")

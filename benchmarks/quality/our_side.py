@@ -14,7 +14,7 @@ from benchmarks.quality import fashion, recipes
 from mesh_dalle.datasets.sheets import png_bytes
 
 _TRIAL_STEPS = 200
-_START_SECONDS = 10  # a second start, and the one at the cooldown
+_START_SECONDS = 20  # a second start, and the one at the cooldown
 
 
 def build_dataset(folder: Path) -> None:

@@ -50,8 +50,8 @@ def score(run: Path, seen: list[Emoji], unseen: list[Emoji]) -> dict:
 
 def one_seed(out: Path, seed: int, seen: list[Emoji], unseen: list[Emoji]) -> dict:
     folder, settings = out / f"seed-{seed}", {"dataset.train_path": out / "dataset", "seed": seed}
-    vae = stage(folder, "vae", lambda: train(folder / "vae", settings))
-    dalle = stage(folder, "dalle", lambda: train(folder / "dalle", settings | {"vae_model": folder / "vae"}))
+    vae = stage(folder, "train-vae", lambda: train(folder / "vae", settings))
+    dalle = stage(folder, "train-dalle", lambda: train(folder / "dalle", settings | {"vae_model": folder / "vae"}))
     return stage(folder, "samples", lambda: score(folder / "dalle", seen, unseen)) | {"vae": vae, "dalle": dalle}
 
 

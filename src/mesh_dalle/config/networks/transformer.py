@@ -65,9 +65,8 @@ class TransformerLayers:
         places = self._lookup("row", grid, cells // grid.size) + self._lookup("column", grid, cells % grid.size)
         low, *high = self.config.token_parts
         if high:
-            codes = self._part("embedding/image", 0, tokens % low) + self._part(
-                "embedding/image_high", 1, tokens // low
-            )
+            codes = self._part("embedding/image", 0, tokens % low)
+            codes += self._part("embedding/image_high", 1, tokens // low)
         else:
             codes = self._lookup("image", vocabulary(low), tokens)
         return [codes, self.weight("embedding/image_start", self.embed), places]
