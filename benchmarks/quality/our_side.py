@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,9 @@ from benchmarks import commands
 from benchmarks.pixels import psnr
 from benchmarks.quality import fashion, recipes
 from mesh_dalle.datasets.sheets import png_bytes
+from mesh_dalle.runs import checkpoints
 
-_TRIAL_STEPS = 200
-_START_SECONDS = 20  # a second start, and the one at the cooldown
+_START_SECONDS = 10  # of the trainer, when it resumes
 
 
 def build_dataset(folder: Path) -> None:
@@ -30,7 +32,7 @@ def build_dataset(folder: Path) -> None:
 
 
 def train(folder: Path, kind: str, seconds: float) -> dict:
-    """The cooldown needs the number of steps, so the first few are timed. Start-up and encoding use up time too."""
+    """At a constant rate for four fifths of the time. It is then stopped, and resumed for its cooldown."""
     started, chosen, run = time.monotonic(), json.loads((folder / "settings.json").read_text()), folder / kind
     keys = chosen[kind] | {
         "model_path": run,
@@ -43,10 +45,12 @@ def train(folder: Path, kind: str, seconds: float) -> dict:
         shutil.rmtree(folder / "tokens", ignore_errors=True)
     (config := folder / f"{kind}-config.json").write_text(json.dumps(keys, default=str))
 
-    first_steps = {"train_steps": _TRIAL_STEPS, "lr_decay_end": 10**9}
-    commands.run(f"train-{kind}", "--model", config, "--new", "--yes", settings=first_steps)
-    left = started + seconds - _START_SECONDS - time.monotonic()
-    steps = _TRIAL_STEPS + int(left / commands.logged(run)[-1]["step_seconds"])
+    endless = commands.words(f"train-{kind}", "--model", config, "--new", "--yes", settings={"train_steps": 10**9})
+    with subprocess.Popen(endless, stderr=subprocess.DEVNULL) as trainer:
+        with suppress(subprocess.TimeoutExpired):
+            trainer.wait(0.8 * (seconds - _START_SECONDS))
+        trainer.terminate()
+    steps = checkpoints.steps_in(str(run))[-1] * 5 // 4
     commands.run(f"train-{kind}", "--model", config, settings={"train_steps": steps})
     figures = {"seconds": time.monotonic() - started, "steps": steps}
     if kind == "vae":
