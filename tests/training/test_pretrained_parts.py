@@ -73,7 +73,8 @@ def test_a_sharp_vae_starts_from_a_plain_one_and_exports_only_itself(project, tm
     )
 
 
-def test_an_imported_vae_serves_the_transformer_evaluate_and_export(project, tmp_path, engine):
+def test_an_imported_vae_serves_the_transformer_evaluate_and_export(project, tmp_path, engine, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where the sheet of an export goes
     pretrained.write_vqgan(tmp_path / "pipeline" / "vqvae")
     (tmp_path / "pipeline" / "model_index.json").write_text("{}")
     vae = tmp_path / "vae"

@@ -27,10 +27,10 @@ def add_to_embeddings(x: mtf.Tensor, ids: mtf.Tensor, weight: mtf.Tensor, levels
     return kernels.apply(embed_digits, [x, ids, weight])
 
 
-def add_to_logits(logits: mtf.Tensor, coefficients: mtf.Tensor, levels: list[int]) -> mtf.Tensor:
+def add_to_logits(x: mtf.Tensor, coefficients: mtf.Tensor, levels: list[int]) -> mtf.Tensor:
     """`coefficients` is [batch, length, terms]. A quadratic's softmax is a Gaussian over the digits."""
 
     def digit_logits(logits: tf.Tensor, coefficients: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         return logits + tf.matmul(layers.matrix(coefficients), _terms(ids, levels, logits.dtype), transpose_b=True)
 
-    return kernels.apply(digit_logits, [logits, coefficients, mtf.range(logits.mesh, logits.shape[1], tf.int32)])
+    return kernels.apply(digit_logits, [x, coefficients, mtf.range(x.mesh, x.shape[1], tf.int32)])
