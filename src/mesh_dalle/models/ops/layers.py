@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
-
 from mesh_dalle.models.ops import kernels
 from mesh_dalle.runtime.compat import mtf, tf
 
 _NORM_EPSILON = 1e-6
-_FEW_ROWS, _PANEL = 32, 64
+_FEW_ROWS = 32
 
 relu = kernels.on_slices(tf.nn.relu)
 
@@ -26,13 +24,10 @@ def matrix(x: tf.Tensor, column_axes: int = 1) -> tf.Tensor:
 
 
 def _for_few_rows(rows: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-    """The product that a sampler takes for each token. oneDNN would repack a wide weight each time."""
-    (count, width), columns = rows.shape, weight.shape.num_elements() // rows.shape[1]
-    panel = math.gcd(columns, _PANEL)
+    """The product that a sampler takes for each token. oneDNN repacks a right-hand matrix, so the weight goes left."""
     with tf.control_dependencies(None):  # once, outside any loop
-        panels = tf.transpose(tf.reshape(tf.cast(weight, rows.dtype), [width, -1, panel]), [1, 0, 2])
-    order = np.arange(count * columns // panel).reshape(-1, count).T  # oneDNN's transpose is slow to start
-    return tf.reshape(tf.gather(tf.reshape(tf.matmul(rows[None], panels), [-1, panel]), order), [count, columns])
+        left = tf.transpose(tf.reshape(tf.cast(weight, rows.dtype), [rows.shape[1], -1]))
+    return tf.transpose(tf.matmul(left, rows, transpose_b=True))
 
 
 def _product(x: tf.Tensor, weight: tf.Tensor, input_dims: int) -> tuple[tf.Tensor, kernels.Backward]:
