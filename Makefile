@@ -76,7 +76,7 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python $(UV)
 
 $(VENV)/installed-extras: $(VENV)/installed-dev tests/extras/requirements.txt
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(INSTALL) '.[quality,wandb,mlflow]' --requirement tests/extras/requirements.txt
+	$(INSTALL) '.[caption,quality,wandb,mlflow]' --requirement tests/extras/requirements.txt
 	$(UV) pip install --quiet --python $(VENV) --no-deps timm==1.0.32  # its torchvision would replace that torch
 	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --editable '.[beam]' apache-beam==2.78.0  # it needs older pins
 	touch $@

@@ -8,7 +8,7 @@ from benchmarks.timing import Metrics, serve
 from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import load_config, replace
 from mesh_dalle.datasets import input_fns
-from mesh_dalle.datasets.splits import find_splits
+from mesh_dalle.datasets.splits import Splits, find_splits
 from mesh_dalle.engines.choice import open_engine
 from mesh_dalle.runs import history
 from mesh_dalle.runtime.compat import cpu_session, tf
@@ -22,7 +22,7 @@ def steps(run: str) -> Metrics:
     engine = open_engine("estimator")
     found = find_inputs(history.read_config(run), engine.processes, None)
     split = found.for_steps(engine).train
-    batches = partial(input_fns.training_batches, found.config, split, 0)
+    batches = partial(input_fns.training_batches, found.config, Splits(split, None), 0)
     fastest = min(ours.run_steps(found.config, batches, ours.TimingLoop(_BATCHES)).seconds[1:])
     seconds, traces = ours.traced_steps(found.config, batches, _BATCHES)
     waits = [max(op.all_end_rel_micros for op in step if op.node_name == "IteratorGetNext") for step in traces]
@@ -38,7 +38,7 @@ def rate(dataset: str) -> Metrics:
     """With the crops and flips of `vae_coco`, and no model running."""
     config = replace(load_config("vae_coco"), {"dataset.train_path": dataset, "train_batch_size": 64})
     with tf.Graph().as_default(), cpu_session() as session:
-        batches = input_fns.training_batches(config, find_splits(config.dataset).train, 0)
+        batches = input_fns.training_batches(config, find_splits(config.dataset), 0)
         fetch = tf.group(tf.data.make_one_shot_iterator(batches).get_next())
         session.run(fetch)
         started = time.perf_counter()

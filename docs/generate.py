@@ -70,7 +70,7 @@ def values_of(schema: dict[str, Any]) -> str:
     """What a JSON schema allows, in words."""
     if "anyOf" in schema:
         return f"{values_of(schema['anyOf'][0])}, or `null`"
-    if "$ref" in schema:
+    if "$ref" in schema or schema.get("type") == "object":
         return "object"
     if "enum" in schema or "const" in schema:
         return " or ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])

@@ -6,6 +6,7 @@ import json
 import re
 import runpy
 import shlex
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -14,7 +15,9 @@ import pytest
 import shapes
 from PIL import Image
 
+import mesh_dalle
 from mesh_dalle.config.loading import parse_config
+from mesh_dalle.config.memory import as_flags
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,16 +77,15 @@ def test_the_readmes_commands_and_python_run_at_small_size(tmp_path, monkeypatch
     for row in map(json.loads, shapes.write_source(tmp_path / "photos").read_text().splitlines()):
         (tmp_path / "photos" / row["image_path"]).with_suffix(".txt").write_text(row["caption"][0])
     (tmp_path / "photos" / "captions.jsonl").unlink()
-    small = {"train-vae": [], "train-dalle": ["n_embd=32", "n_layers=1"]}
-    commands = commands_in("README.md")
-    assert [command[0] for command in commands] == ["build-dataset", "train-vae", "train-dalle", "sample"]
-    for command in commands:
-        settings = [*small[command[0]], "train_steps=2"] if command[0] in small else []
-        shapes.run(*command, *(word for setting in settings for word in ("--set", setting)))
-    assert shapes.pictures(tmp_path / "samples").shape[1:] == (32, 32, 3)
+    small = {"n_embd": 32, "n_layers": 1, "convblocks": [[1, 16, 1]], "train_steps": 2}
+    monkeypatch.setattr(mesh_dalle, "train_on", partial(mesh_dalle.train_on, **small))
+    train, sample = commands_in("README.md")
+    shapes.run(*train, *as_flags(small))
+    shapes.run(*sample)
+    assert shapes.pictures(tmp_path / "samples").shape == (4, 16, 16, 3)
     (code,) = blocks("README.md", "python")
     exec(code, names := {})
-    assert names["images"].shape == (4, 32, 32, 3) and Image.open("fox.png").size == (32, 32)
+    assert names["images"].shape == (4, 16, 16, 3) and Image.open("fox.png").size == (16, 16)
 
 
 def test_the_primers_layer_trains_alike_on_one_device_and_on_a_mesh(monkeypatch):

@@ -1,4 +1,4 @@
-"""Train DALL-E-style text-to-image models with Mesh-TensorFlow: `build_dataset`, `train` and `load`."""
+"""Train DALL-E-style text-to-image models with Mesh-TensorFlow: `train_on`, `build_dataset`, `train` and `load`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from mesh_dalle.errors import Failure, Interrupted, UserError
 
 if TYPE_CHECKING:
     from mesh_dalle.api.datasets import Dataset, build_dataset
+    from mesh_dalle.api.from_folder import train_on
     from mesh_dalle.api.training import train
     from mesh_dalle.inference.model import Model, load
 
@@ -16,6 +17,7 @@ _MODULES = {
     **dict.fromkeys(["Dataset", "build_dataset"], "api.datasets"),
     **dict.fromkeys(["Model", "load"], "inference.model"),
     "train": "api.training",
+    "train_on": "api.from_folder",
 }
 
 
@@ -39,4 +41,5 @@ __all__ = [
     "build_dataset",
     "load",
     "train",
+    "train_on",
 ]

@@ -26,12 +26,11 @@ def notebook():
 def test_the_notebook_runs_to_its_picture(notebook, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     cells = {cell.id: cell for cell in notebook.cells}
-    cells["settings"].source += "\nSETTINGS = {'train_steps': 2, 'eval_steps': 0, 'predict_steps': 0}"
+    cells["settings"].source += "\nSETTINGS = {'train_steps': 2, 'image_size': 32}"
     cells["devices"].source += "\ndevices = {}"  # on a machine with a GPU too
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert Image.open(io.BytesIO(base64.b64decode(cells["pictures"].outputs[-1].data["image/png"]))).size == (512, 128)
-    loss = round(shapes.logged(tmp_path / "quickstart/dalle", "loss")[0], 3)
-    assert cells["transformer"].outputs[-1].data["text/plain"] == str({2: loss})
+    assert shapes.logged(tmp_path / "quickstart/dalle") == [2]
 
 
 @pytest.mark.parametrize(

@@ -183,10 +183,15 @@ def test_a_training_glob_leaves_out_the_files_that_evaluation_reads(root, out):
     for number, folder in enumerate(["cats", "cats", "val"]):
         copy(root / folder, number)
     splits = find_splits(DatasetConfig(train_path=f"{root}/*/*.png", eval_path=f"{root}/val/*.png"))
-    assert [[Path(file.path).name for file in split.files] for split in splits] == [["0a.png", "1a.png"], ["2a.png"]]
+    assert [[Path(file.path).name for file in split.files] for split in splits.present] == [
+        ["0a.png", "1a.png"],
+        ["2a.png"],
+    ]
     assert build(root / "cats", out, "--eval-source", root / "val") == 0
     for train, held_out in [(f"{out}/*.tfrecords", str(out)), (str(out), f"{out}/*.tfrecords")]:
-        assert [split.records for split in find_splits(DatasetConfig(train_path=train, eval_path=held_out))] == [2, 1]
+        assert [
+            split.records for split in find_splits(DatasetConfig(train_path=train, eval_path=held_out)).present
+        ] == [2, 1]
 
 
 def test_a_test_folder_that_is_appended_to_its_train_folder_is_held_out(root, out):

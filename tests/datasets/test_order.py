@@ -7,7 +7,7 @@ import shapes
 
 from mesh_dalle.datasets import input_fns, order, records
 from mesh_dalle.datasets.sheets import png_bytes
-from mesh_dalle.datasets.splits import File, SplitFiles
+from mesh_dalle.datasets.splits import File, SplitFiles, Splits
 from mesh_dalle.runtime.compat import cpu_session, tf
 
 
@@ -77,7 +77,9 @@ def test_each_epoch_draws_one_of_an_images_captions_and_crops(tmp_path):
     captions = {"caption": [1], "more_captions": [2, 3, 4, 5, 6, 7, 8, 9], "more_caption_lengths": [2, 6]}
     split = split_of(tmp_path, [[records.encode_example(captions | {"tokens": [10, 11]})]])
     config = harness.dalle_config(image_grid=1, crops_per_image=2, dataset={"train_path": "x", "random_crop": 0.9})
-    found = harness.evaluate_tf(lambda: first(input_fns.training_batches(config, split, 0).unbatch(), 600))
+    found = harness.evaluate_tf(
+        lambda: first(input_fns.training_batches(config, Splits(split, None), 0).unbatch(), 600)
+    )
     texts, counts = np.unique(found["text"], axis=0, return_counts=True)
     assert texts.tolist() == [[1, 149, 149, 149, 149], [2, 3, 149, 149, 149], [4, 5, 6, 7, 8]] and counts.min() > 160
     assert 250 < (found["tokens"] == 10).sum() == 600 - (found["tokens"] == 11).sum() < 350
@@ -87,9 +89,9 @@ def test_training_crops_and_flips_while_evaluation_does_not(tmp_path):
     ramp = np.broadcast_to(np.arange(0, 256, 16, np.uint8)[:, None], [shapes.SIZE, shapes.SIZE, 3])
     split = split_of(tmp_path, [[records.encode_example({"image": png_bytes(np.array(ramp))})]])
     config = harness.vae_config(dataset={"train_path": "x", "image_size": 16, "random_crop": 0.5, "random_flip": True})
-    rows = harness.evaluate_tf(lambda: first(input_fns.training_batches(config, split, 0).unbatch(), 200))["image"][
-        :, 0, :, 0
-    ]
+    rows = harness.evaluate_tf(
+        lambda: first(input_fns.training_batches(config, Splits(split, None), 0).unbatch(), 200)
+    )["image"][:, 0, :, 0]
     spans = rows[:, -1].astype(int) - rows[:, 0]
     assert 70 < (spans < 0).sum() < 130 and (abs(spans).min(), abs(spans).max()) == (112, 240)
     batch = harness.evaluate_tf(lambda: first(input_fns.evaluation_batches(config, split, 2).unbatch(), 2))

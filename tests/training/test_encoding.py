@@ -15,7 +15,7 @@ from shapes import run
 
 from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.datasets import input_fns, records
-from mesh_dalle.datasets.splits import find_splits
+from mesh_dalle.datasets.splits import Splits, find_splits
 from mesh_dalle.engines import host
 from mesh_dalle.engines.estimator import runner
 from mesh_dalle.runs.stored_model import StoredModel
@@ -71,7 +71,7 @@ def test_a_host_decodes_only_its_own_rows_of_the_same_batches(project, monkeypat
             return decode(split, tf.identity(item))
 
     for batches in (
-        partial(input_fns.training_batches, config, train, 3),
+        partial(input_fns.training_batches, config, Splits(train, None), 3),
         partial(input_fns.evaluation_batches, config, held_out, 8),
     ):
         whole, own = (list(itertools.islice(host.read(partial(batches, rows=x)), 2)) for x in (None, rows))
@@ -105,7 +105,7 @@ def test_after_an_append_only_the_new_shards_are_encoded(project, tmp_path):
 @pytest.mark.usefixtures("fake_engine")
 def test_a_tiny_eval_split_of_another_dataset_is_pointed_out(project, tmp_path):
     other = shutil.copytree(project.dataset, tmp_path / "other [1]", ignore=shutil.ignore_patterns("tokens-*"))
-    train, held_out = find_splits(DatasetConfig(train_path=str(other)))
+    train, held_out, _ = find_splits(DatasetConfig(train_path=str(other)))
     said = run(
         *project.command(
             "vae", tmp_path / "run", eval_steps=1, dataset={"train_path": project.dataset, "eval_path": other}

@@ -1,1 +1,1 @@
-"""`build_dataset` and `train`, for Python programs and for the commands."""
+"""`train_on`, `build_dataset` and `train`, for Python programs and for the commands."""

@@ -10,6 +10,7 @@ from mesh_dalle.config.validation import must_be, plain
 from mesh_dalle.datasets.build.settings import RunOptions, Settings, Source, SourceOptions
 from mesh_dalle.errors import UserError
 from mesh_dalle.runs import export_folder
+from mesh_dalle.runs.info import model_folder
 
 # The keywords that go to the builder's settings, which are the names of their flags.
 OPTIONS = dict.fromkeys(field.name for kind in (SourceOptions, Settings, RunOptions) for field in fields(kind))
@@ -56,7 +57,10 @@ def build_dataset(
         raise UserError("--append goes with neither --beam nor --overwrite. Leave one out.")
     if not append and image_size is None:
         raise UserError("--image-size is required, such as --image-size 256.")
-    if isinstance(tokenizer := options.get("tokenizer"), str) and storage.is_folder(tokenizer):
+    if isinstance(tokenizer := options.get("tokenizer"), str) and tokenizer and tokenizer != "bpe":
+        inner = model_folder(tokenizer)
+        options["tokenizer"] = tokenizer = tokenizer if inner == storage.absolute(tokenizer) else inner
+    if isinstance(tokenizer, str) and storage.is_folder(tokenizer):
         export_folder.check_outside(tokenizer, out)
     from mesh_dalle.datasets.build import builder  # only now that every path is settled, since this takes a while
 

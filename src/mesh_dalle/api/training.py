@@ -1,7 +1,6 @@
 """`mesh_dalle.train`."""
 
 import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -96,6 +95,5 @@ def train(
             say(stopped)
     if callback.error:
         raise CallersError(callback.error)
-    if stop.by_signal:  # even if the last step had begun, since the caller's next job must not start
-        raise KeyboardInterrupt(stopped) if stop.by_signal == signal.SIGINT else Interrupted(stopped)
+    stop.raise_if_signalled(stopped)
     return Model(StoredModel.open(folder), devices)

@@ -1,13 +1,16 @@
 """`mesh-dalle build-dataset`."""
 
 import argparse
+from typing import Any
 
 from mesh_dalle.api.datasets import OPTIONS, build_dataset
 from mesh_dalle.cli.options import suggest
 from mesh_dalle.datasets.build.settings import RunOptions, Settings, SourceOptions
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, out: str = "a new folder for the dataset, which may be gs://"
+) -> None:
     add = parser.add_argument
     add(
         "sources",
@@ -15,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a folder; a JSON, CSV or TSV caption file; Parquet; a WebDataset tar; or a dataset. It may be gs://",
     )
-    add("--out", required=True, metavar="DIR", help="a new folder for the dataset, which may be gs://")
+    add("--out", required=True, metavar="DIR", help=out)
     Settings.add_flags(parser, "image_size")
     add("--append", action="store_true", help="add to the dataset in DIR, with its tokenizer, split and settings")
     add("--beam", action="store_true", help="convert on an Apache Beam runner; Beam's own options follow the sources")
@@ -41,17 +44,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     RunOptions.add_flags(group)
 
 
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """As keywords of `build_dataset`."""
+    options = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
+    options |= {
+        name: getattr(args, name) for name in ("eval_source", "caption_column", "append") if getattr(args, name)
+    }
+    return options | ({"beam": args.beam_flags} if args.beam else {})
+
+
 def run(args: argparse.Namespace) -> None:
-    options = {name: getattr(args, name) for name in OPTIONS}
-    out = build_dataset(
-        args.sources,
-        args.out,
-        eval_source=args.eval_source,
-        caption_column=args.caption_column,
-        append=args.append,
-        beam=args.beam and args.beam_flags,
-        **options,
-    ).folder
+    out = build_dataset(args.sources, args.out, **given_options(args)).folder
     suggest("Look at it", "mesh-dalle", "inspect", out)
     train_vae = ["train-vae", "--model", "vae_small", "--set", f"dataset.train_path={out}"]
     suggest("Next, sized for a CPU, at 32 pixels", "mesh-dalle", *train_vae)

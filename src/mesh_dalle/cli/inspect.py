@@ -24,10 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from mesh_dalle.datasets import sheets
-    from mesh_dalle.datasets.build.workspace import SHEET_FILE, SUSPECTS_FILE
+    from mesh_dalle.datasets.build.workspace import JOB_FILE, SHEET_FILE, SUSPECTS_FILE
     from mesh_dalle.datasets.inspection import inspect_dataset
 
     folder = storage.absolute(args.dataset)
+    if storage.exists(storage.join(folder, JOB_FILE)):
+        folder = storage.read_json(storage.join(folder, JOB_FILE))["dataset"] or storage.join(folder, "dataset")
     found = inspect_dataset(folder)
     manifest = found.manifest
     picture = sheets.contact_sheet(found.pictures, found.captions, columns=8)

@@ -16,6 +16,8 @@ from mesh_dalle.runtime.console import say
 # Each is a module of this package, imported only when it is asked for.
 COMMANDS = {
     "demo": "train both models on 451 emoji and draw a sheet of samples",
+    "train": "train a model on a folder of captioned images, in the minutes that you give it",
+    "caption": "have a vision-language model write captions for a folder of images",
     "build-dataset": "turn captioned images into TFRecords",
     "inspect": "verify a dataset and show what it holds",
     "plan": "tell whether a config fits an accelerator, and what it will cost at least",

@@ -27,15 +27,16 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run or an export, or one checkpoint such as RUN/model.ckpt-1000")
+    summary = "a folder of `train`, a run, an export, hf://OWNER/NAME, or one checkpoint such as RUN/model.ckpt-1000"
+    parser.add_argument("run", metavar="RUN", help=summary)
 
 
-def add_devices(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> None:
+def add_devices(parser: argparse.ArgumentParser, *, many_hosts: bool = True, default: str = "the CPU") -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--tpu", metavar="NAME", help="the TPU to use: local, its name, or its workers as grpc://HOST:PORT,...")
-    add("--gpu_ids", "--gpu-ids", nargs="+", metavar="ID", help="the GPUs to use, such as 0 1 (default: the CPU)")
-    default = "xla for --gpu_ids and --tpu local on Python 3.12 or later, and otherwise estimator"
-    parser.add_argument("--engine", choices=choice.ENGINES, help=f"what runs the model (default: {default})")
+    add("--gpu_ids", "--gpu-ids", nargs="+", metavar="ID", help=f"the GPUs to use, such as 0 1 (default: {default})")
+    usual = "xla for --gpu_ids and --tpu local on Python 3.12 or later, and otherwise estimator"
+    parser.add_argument("--engine", choices=choice.ENGINES, help=f"what runs the model (default: {usual})")
     parser.set_defaults(coordinator=None, processes=None, process_id=None)
     if many_hosts:
         summary = "Run the command on each. The hosts of a TPU slice find each other without these."
@@ -46,7 +47,7 @@ def add_devices(parser: argparse.ArgumentParser, *, many_hosts: bool = True) -> 
 
 
 def config_of(args: argparse.Namespace, model_type: str | None = None) -> Config:
-    config = config_named(args.model, parse_overrides(args.set))
+    config = config_named(args.model, parse_overrides(args.set), model_type or "dalle")
     if model_type and config.model_type != model_type:
         raise UserError(f"{args.model} is a {config.model_type} config, and this command takes a {model_type} one.")
     return config

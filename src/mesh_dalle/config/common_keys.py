@@ -1,6 +1,7 @@
 """The config keys that both models have. `make docs` puts the comment of each into the reference."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -25,6 +26,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 MAX_IMAGE_SIZE = 4096
+MAX_MIXED = 32  # datasets, each of which shuffles a window of its own in memory
 
 
 class Strict(BaseModel):
@@ -33,11 +35,21 @@ class Strict(BaseModel):
 
 class DatasetConfig(Strict):
     train_path: Text  # The training data: a dataset's folder, or a glob of TFRecords or image files.
+    # More training data, as `{"PATH": WEIGHT}`. Examples come from each in proportion to its weight, and
+    # `train_path` has a weight of 1.
+    mix: dict[Text, Annotated[float, Field(ge=1e-3, le=1e3)]] = Field(
+        {}, max_length=MAX_MIXED, exclude_if=operator.not_
+    )
     eval_path: Text | None = None  # Data to evaluate on. Without it, the training dataset's eval split is used.
     image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] = 0  # The side that the VAE sees. 0 takes the dataset's.
     tfrecords: bool | None = None  # Whether a glob matches TFRecords. Without it, the files' names decide.
     random_crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # Below 1, the least side of a random crop, as a share.
     random_flip: bool = False  # Mirrors half of the images. It is for a VAE only, since it makes captions wrong.
+
+    @property
+    def mixed_paths(self) -> dict[str, str | None]:
+        """By the names that messages give them."""
+        return {f"path {number} of dataset.mix": path for number, path in enumerate(self.mix, 1)}
 
 
 class Rewarm(Strict):

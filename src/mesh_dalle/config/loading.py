@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from mesh_dalle import storage
 from mesh_dalle.config import bundle
 from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.config.mesh import choose_mesh
@@ -43,8 +44,8 @@ class Keywords(Overrides):
 
 
 def find_config(name_or_path: str) -> Path | None:
-    if "://" in name_or_path:
-        return None
+    if "://" in name_or_path or ("/" in name_or_path and Path(name_or_path).expanduser().is_dir()):
+        return None  # even if a config of that name lies beside the folder
     places = [Path(name_or_path).expanduser()]
     for folder in (Path("configs"), bundle.CONFIGS):
         places += [folder / f"{name_or_path}.json", folder / name_or_path]
@@ -60,11 +61,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return keys
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_BYTES:
+def read_keys(path: str) -> dict[str, Any]:
+    if storage.size(path) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
     try:
-        keys = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        keys = json.loads(storage.read_bytes(path), object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
@@ -77,7 +78,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}.") from error
     if not isinstance(keys, dict):
         raise UserError(f"{path} must hold one JSON object, in braces.")
-    return keys
+    return _respelt(keys, path)
 
 
 def _respelt(keys: dict[str, Any], source: str) -> dict[str, Any]:
@@ -101,14 +102,14 @@ def parse_overrides(overrides: Sequence[str]) -> Overrides:
     return changes
 
 
-def _changed(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def changed(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     keys = dict(keys)
     for key, value in changes.items():
         group, dot, rest = key.partition(".")
         inner = keys.get(group, {})
         if dot and not isinstance(inner, dict):
             raise UserError(f"Cannot set {key}: {group} does not hold other keys.")
-        keys[group] = _changed(inner, {rest: value}) if dot else value
+        keys[group] = changed(inner, {rest: value}) if dot else value
     return keys
 
 
@@ -141,7 +142,7 @@ def _validate(kind: type[C], keys: Mapping[str, Any], source: str, changes: Mapp
 
 
 def parse_config(keys: Mapping[str, Any], source: str, changes: Mapping[str, Any] = {}) -> Config:
-    keys = _changed(keys, changes)
+    keys = changed(keys, changes)
     model_type = keys.get("model_type", "dalle" if {"n_embd", "n_layers", "vae_model"} & keys.keys() else "vae")
     if model_type not in tuple(_KINDS):
         problem = f'model_type must be "vae" or "dalle", not {json.dumps(model_type, default=repr)}.'
@@ -164,7 +165,7 @@ def config_from(given: str | dict[str, Any], changes: Overrides) -> Config:
     if path is None:
         shipped = ", ".join(sorted(file.stem for file in bundle.CONFIGS.glob("*.json")))
         raise UserError(f"No config {given!r}. Give a local JSON file, a name in configs/, or one of {shipped}.")
-    return parse_config(_respelt(_read(path), str(path)), given, changes)
+    return parse_config(read_keys(str(path)), given, changes)
 
 
 def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
@@ -173,7 +174,7 @@ def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:
 
 def replace(config: C, changes: Mapping[str, Any]) -> C:
     """A checked copy with other values for some dotted keys."""
-    return _validate(type(config), _changed(config.to_json(), changes), "the config", changes)
+    return _validate(type(config), changed(config.to_json(), changes), "the config", changes)
 
 
 def fill(config: C, facts: Mapping[str, int], origin: str) -> C:

@@ -16,6 +16,14 @@ AttentionKind = Literal["dense", "row", "column", "conv"]
 MAX_SEQUENCE = 32768
 NAMES_OR_PATHS = ("tokenizer", "text_encoder", "perceptual_model")  # keys that name a Hub model or a folder
 NO_PATH = "(none)"  # in an export, for each path that a config requires
+# What a published model's config has in place of anything about its maker.
+IMPERSONAL: dict[str, Any] = {
+    **dict.fromkeys(["model_path", "dataset.train_path", "vae_model"], NO_PATH),
+    **dict.fromkeys(["dataset.eval_path", "vae_checkpoint_path", "token_cache"]),
+    "dataset.mix": {},
+    "description": "",
+    "sample_prompts": [],
+}
 
 
 class TextEncoderShape(Strict):

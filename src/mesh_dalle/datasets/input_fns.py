@@ -1,11 +1,15 @@
 """Batches for both models. Pure tf.data, because on a pod this runs on a remote worker."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
+import numpy as np
+
+from mesh_dalle.config.networks import describe
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.datasets import order
-from mesh_dalle.datasets.splits import SplitFiles
+from mesh_dalle.datasets.splits import SplitFiles, Splits
 from mesh_dalle.runtime.compat import tf, tf2
 
 Features = dict[str, tf.Tensor]
@@ -121,22 +125,47 @@ def _only_rows(numbered: tf.data.Dataset, batch_size: int, rows: Sequence[int] |
     return numbered.filter(lambda position, _: tf.gather(is_wanted, position % batch_size))
 
 
+def _weights(config: Config) -> list[float]:
+    return [1.0, *config.dataset.mix.values()]
+
+
 @_as_written
 def training_batches(
-    config: Config, split: SplitFiles, first_step: int, rows: Sequence[int] | None = None
+    config: Config, data: Splits, first_step: int, rows: Sequence[int] | None = None
 ) -> tf.data.Dataset:
-    """Images for a VAE, or a token cache's records for a transformer, from the batch of step `first_step` on."""
-    read, size = _example_reader(config, split), config.train_batch_size
-    records = _only_rows(order.shuffled(split, config.seed, first_step * size), size, rows)
-    examples = records.map(lambda position, item: read(item, _draws(config.seed, position)), _AUTO)
+    """Images for a VAE, or token caches' records for a transformer, from the batch of step `first_step` on."""
+    readers, size = [_example_reader(config, split) for split in data.for_training], config.train_batch_size
+
+    def read(position: tf.Tensor, item: Any) -> Features:
+        draws = _draws(config.seed, position)
+        if not data.mixed:
+            return readers[0](item, draws)
+        return tf.switch_case(tf.cast(item[0], tf.int32), [partial(reader, item[1], draws) for reader in readers])
+
+    if data.mixed:
+        records = order.mixed(data.for_training, _weights(config), config.seed, first_step * size)
+    else:
+        records = order.shuffled(data.train, config.seed, first_step * size)
+    examples = _only_rows(records, size, rows).map(read, _AUTO)
     return _ahead(examples.batch(len(rows) if rows else size, drop_remainder=True))
 
 
 @_as_written
-def files_read_at(config: Config, split: SplitFiles, step: int) -> tf.data.Dataset:
-    """The `paths` of the window that a step's batch starts in, then those of the two that may be read ahead."""
-    windows = order.windows_from(split, config.seed, step * config.train_batch_size)
-    return windows.take(3).map(lambda epoch, number, paths, *_: {"paths": paths})
+def files_read_at(config: Config, data: Splits, step: int) -> tf.data.Dataset:
+    """The `paths` of each window that a step's batch starts in, and those of the two that may be read ahead."""
+    starts = zip(data.for_training, order.taken_before(_weights(config), step * config.train_batch_size), strict=True)
+    windows = (order.windows_from(split, config.seed, start).take(3) for split, start in starts)
+    return reduce(tf.data.Dataset.concatenate, (x.map(lambda _, __, paths, *___: {"paths": paths}) for x in windows))
+
+
+@_as_written
+def random_batches(config: Config) -> tf.data.Dataset:
+    """One batch of noise over and over, for timing a step."""
+    rng, size = np.random.default_rng(0), config.train_batch_size
+    batch = {
+        name: rng.integers(0, 256, [size, *shape], kind) for name, (shape, kind) in describe(config).inputs.items()
+    }
+    return tf.data.Dataset.from_tensors(batch).repeat()
 
 
 @_as_written

@@ -33,7 +33,7 @@ class Manifest(BaseModel):
     image_size: int
     tokenizer: TokenizerInfo | None  # None for images without captions
     shards: dict[Split, list[Shard]]
-    vae_fingerprint: str | None = None  # token caches only
+    vae_fingerprint: str | None = None  # of the tokens, in a token cache or among images that a model drew
     build: dict[str, Any] = {}  # settings and counts
 
     @property

@@ -5,6 +5,9 @@ Every file's record count is known, so starting at any position reads only the w
 """
 
 import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from mesh_dalle.datasets.splits import SplitFiles
 from mesh_dalle.runtime.compat import tf
@@ -12,6 +15,7 @@ from mesh_dalle.runtime.compat import tf
 # Changing this changes the order, and so the course of runs that are resumed.
 WINDOW_BYTES = 2**29
 _PARALLEL_READS = 8
+_ROUND = 2**14  # examples of a mixture, after which its turns repeat
 
 
 def _permutation(size: tf.Tensor, seed: int, epoch: tf.Tensor, draw: tf.Tensor | int) -> tf.Tensor:
@@ -57,3 +61,24 @@ def shuffled(split: SplitFiles, seed: int, start: int, window_bytes: int = WINDO
         )
 
     return windows_from(split, seed, start, window_bytes).map(load).prefetch(1).unbatch()
+
+
+def turns(weights: Sequence[float]) -> np.ndarray:
+    """Which source gives each example of a round. Each one's turns are evenly spaced, so every batch is a fair mix."""
+    counts = [max(1, round(_ROUND * weight / sum(weights))) for weight in weights]
+    moments = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+    return np.repeat(np.arange(len(counts)), counts)[np.argsort(moments, kind="stable")]
+
+
+def taken_before(weights: Sequence[float], position: int) -> list[int]:
+    """From each source of a mixture."""
+    rounds, rest = divmod(position, len(sources := turns(weights)))
+    return (rounds * np.bincount(sources) + np.bincount(sources[:rest], minlength=len(weights))).tolist()
+
+
+def mixed(splits: Sequence[SplitFiles], weights: Sequence[float], seed: int, start: int) -> tf.data.Dataset:
+    """(position, (source, record)) without end, from position `start` on. Each source keeps its own order."""
+    sources = tf.data.Dataset.from_tensor_slices(np.roll(each := turns(weights), -(start % len(each)))).repeat()
+    streams = [shuffled(split, seed, taken) for split, taken in zip(splits, taken_before(weights, start), strict=True)]
+    records = tf.data.Dataset.choose_from_datasets(streams, sources).map(lambda _, record: record)
+    return tf.data.Dataset.zip((sources, records)).enumerate(start)

@@ -12,7 +12,7 @@ from mesh_dalle.datasets.tokenizer import Tokenizer
 from mesh_dalle.runtime.console import warn
 
 
-def _padded_ids(tokenizer: Tokenizer, prompts: Sequence[str], length: int) -> list[list[int]]:
+def _ids(tokenizer: Tokenizer, prompts: Sequence[str], length: int) -> list[list[int]]:
     encoded = {prompt: tokenizer.encode(prompt) for prompt in dict.fromkeys(prompts)}
     if cut := [ids for ids in encoded.values() if len(ids) > length]:
         longest = max(cut, key=len)
@@ -21,7 +21,7 @@ def _padded_ids(tokenizer: Tokenizer, prompts: Sequence[str], length: int) -> li
         warn(f"{which} of {len(longest):,} tokens was cut to the model's {length}: {kept!r}")
     if lost := "".join(dict.fromkeys("".join(map(tokenizer.unknown_characters, encoded)))):
         warn(f"the model's tokenizer has no id for these characters, so it cannot read them: {lost[:40]}")
-    return [(encoded[prompt] + [tokenizer.vocab_size - 1] * length)[:length] for prompt in prompts]
+    return [encoded[prompt] for prompt in prompts]
 
 
 def _noise_keys(texts: list[list[int]], sampling: Sampling) -> np.ndarray:
@@ -38,8 +38,23 @@ def sampler_features(
     config: DalleConfig, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling, top: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     """A row for each candidate, a prompt's together. `top` is the first rows of the grid, which every one keeps."""
-    *texts, contrast = _padded_ids(tokenizer, [*prompts, sampling.negative_prompt], config.text_seq_len)
-    count, grid = len(prompts) * sampling.candidates, config.image_grid
+    *texts, contrast = _ids(tokenizer, [*prompts, sampling.negative_prompt], config.text_seq_len)
+    return features_of_ids(config, texts, sampling, top, contrast)
+
+
+def padded(config: DalleConfig, ids: Sequence[int]) -> list[int]:
+    return [*ids, *[config.text_vocab_size - 1] * config.text_seq_len][: config.text_seq_len]
+
+
+def features_of_ids(
+    config: DalleConfig,
+    captions: Sequence[Sequence[int]],
+    sampling: Sampling,
+    top: np.ndarray | None = None,
+    negative: Sequence[int] = (),
+) -> dict[str, np.ndarray]:
+    *texts, contrast = (padded(config, ids) for ids in (*captions, negative))
+    count, grid = len(texts) * sampling.candidates, config.image_grid
     given = np.full([grid, grid], NOT_GIVEN, np.int32)
     if top is not None:
         given[: len(top)] = top

@@ -56,6 +56,11 @@ class SplitFiles:
         return posixpath.dirname(self.files[0].path)
 
     @property
+    def drawn_by(self) -> str | None:
+        """The fingerprint of a VAE, if a model drew the images. Each record then has its `tokens` too."""
+        return self.manifest.vae_fingerprint if self.manifest and self.manifest.kind == "images" else None
+
+    @property
     def before_appends(self) -> list["SplitFiles"]:
         """The split as it was before each `build-dataset --append`, the latest first."""
         earlier, files = [], self.files
@@ -75,10 +80,21 @@ class SplitFiles:
 class Splits(NamedTuple):
     train: SplitFiles
     eval: SplitFiles | None
+    mixed: tuple[SplitFiles, ...] = ()  # in the order of `dataset.mix`
+
+    @property
+    def for_training(self) -> list[SplitFiles]:
+        return [self.train, *self.mixed]
 
     @property
     def present(self) -> list[SplitFiles]:
-        return [split for split in self if split]
+        return [split for split in (self.train, self.eval, *self.mixed) if split]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all the training data."""
+        joined = "".join(split.fingerprint for split in self.for_training)
+        return hashlib.sha256(joined.encode()).hexdigest() if self.mixed else joined
 
     @property
     def for_evaluation(self) -> SplitFiles:
@@ -191,7 +207,7 @@ def _without(split: SplitFiles, other: SplitFiles) -> SplitFiles | None:
     return replace(split, files=files) if files else None
 
 
-def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits:
+def _own_splits(dataset: DatasetConfig, known: Mapping[str, int]) -> Splits:
     """With no `eval_path`, a dataset's folder gives its own evaluation split.
 
     A file that both paths match is held out, unless that would leave none to train on.
@@ -206,6 +222,22 @@ def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits
     if held_out and (rest := _without(train, held_out)):
         return Splits(rest, held_out)
     return Splits(train, held_out and _without(held_out, train))
+
+
+def _mixed_in(path: str, dataset: DatasetConfig, held_out: SplitFiles | None, known: Mapping[str, int]) -> SplitFiles:
+    try:
+        found = _find("train", storage.absolute(path), dataset.tfrecords, known)
+    except UserError as error:
+        raise type(error)(str(error).replace("dataset.train_path", "dataset.mix", 1)) from error
+    found = _without(found, held_out) if found and held_out else found
+    if not found:
+        raise UserError(f"dataset.mix: {path} holds no training images.")
+    return found
+
+
+def find_splits(dataset: DatasetConfig, known: Mapping[str, int] = {}) -> Splits:
+    own = _own_splits(dataset, known)
+    return own._replace(mixed=tuple(_mixed_in(path, dataset, own.eval, known) for path in dataset.mix))
 
 
 def describe_evaluation(dataset: DatasetConfig, splits: Splits) -> None:

@@ -2,7 +2,11 @@
 
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +22,8 @@ from mesh_dalle.runtime.processes import ALONE, Processes, Rendezvous
 if TYPE_CHECKING:
     from mesh_dalle.engines.interface import Engine
 
+_PCI_DEVICES, _GOOGLE = Path("/sys/bus/pci/devices"), "0x1ae0"
+_TPU_IDS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
 ENGINES = ("xla", "estimator")
 GpuIds = Annotated[Sequence[str | int] | str | int | None, must_be("a list of GPUs' numbers")]
 TpuName = Annotated[str, Field(min_length=1), must_be("'local', or a TPU's name")]
@@ -50,6 +56,31 @@ def gpu_numbers(ids: Sequence[str | int]) -> list[int]:
     if len(set(numbers)) < len(numbers):
         raise UserError("--gpu_ids names a GPU twice.")
     return numbers
+
+
+def found_devices() -> tuple[list[int], str | None]:
+    """This machine's GPUs or TPU, as `--gpu_ids` and `--tpu` would name them."""
+    from importlib import metadata  # which is slow to load
+
+    listing = ""
+    if shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    count = len(re.findall("^GPU ", listing, re.MULTILINE))
+    if _GRANTED_GPUS is not None:
+        count = min(count, len([name for name in _GRANTED_GPUS.split(",") if name.strip() not in ("", "-1")]))
+    if count and stack.IS_CURRENT and not find_spec("jax_plugins"):
+        raise UserError(
+            f"This machine has a GPU, but JAX cannot drive it yet. Run this, with cuda12 for a driver older than 580:\n"
+            f"  {stack.pip_install('jax[cuda13]==' + metadata.version('jax'))}\n"
+            "To use the CPU instead, put CUDA_VISIBLE_DEVICES= before the command."
+        )
+    return list(range(count)), "local" if not count and _has_tpu() else None
+
+
+def _has_tpu() -> bool:
+    """By the PCI ids that JAX looks for."""
+    files = ((device / "vendor", device / "device") for device in _PCI_DEVICES.glob("*"))
+    return any(vendor.read_text().strip() == _GOOGLE and kind.read_text().strip() in _TPU_IDS for vendor, kind in files)
 
 
 def hide_other_devices(gpus: Sequence[int], *, tpu: bool) -> list[int]:

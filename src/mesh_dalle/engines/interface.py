@@ -161,7 +161,7 @@ class Engine(ABC):
         allowed = list(config.values_of([*_HARDWARE_KEYS, *also]))
         if fixed := sorted(changes.keys() - allowed):
             raise UserError(f"{', '.join(fixed)} cannot be set for a trained model. These can: {', '.join(allowed)}.")
-        unread = dict.fromkeys(config.data_paths.keys() - {*also}, NO_PATH)
+        unread: dict[str, Any] = dict.fromkeys(config.data_paths.keys() - {*also}, NO_PATH) | {"dataset.mix": {}}
         config = replace(config, {"mesh_shape": None, "layout": None, "bf_16": config.bf_16 and self.is_tpu} | unread)
         config = replace(config, changes)
         job = self.job(config, training=False)

@@ -42,13 +42,19 @@ def prompt_match(images: np.ndarray, prompts: np.ndarray, own: np.ndarray) -> fl
 
     This is the mean over every choice of the others, so no random draw is involved.
     """
-    others = len(prompts) - 1
-    drawn, rivals = min(DISTRACTORS, others), np.zeros(len(images), int)
+    rivals = np.zeros(len(images), int)
     for rows in _blocks(len(images)):
         scores = images[rows] @ prompts.T
         rivals[rows] = (scores >= np.take_along_axis(scores, own[rows, None], 1)).sum(1) - 1
+    return share_matched(rivals, len(prompts))
+
+
+def share_matched(rivals: np.ndarray, prompts: int) -> float:
+    """`prompt_match`, from the number of other prompts that each image is at least as near to."""
+    others = prompts - 1
+    drawn = min(DISTRACTORS, others)
     ways = sum(math.comb(others - int(count), drawn) for count in rivals)
-    return ways / (math.comb(others, drawn) * len(images))
+    return ways / (math.comb(others, drawn) * len(rivals))
 
 
 def chance_match(prompts: int) -> float:

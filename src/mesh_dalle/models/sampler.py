@@ -147,6 +147,17 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
     return Samples(final[1], final[2], final[-1] if keep_logits else None)
 
 
+def next_word(model: Transformer, text: mtf.Tensor, last: mtf.Tensor) -> mtf.Tensor:
+    """[batch, text vocabulary]: the logits of the token that follows position `last` [batch] of a caption."""
+    positions = mtf.range(model.mesh, text.shape[1], tf.int32)
+    x = model.blocks(model.embed_text(text), model.at(positions, partial(model.attend, None)))
+    x = mtf.reshape(mtf.gather(x, last, text.shape[1]), [x.shape[0], length(1), x.shape[2]])
+    logits = mtf.cast(model.text_logits(x), tf.float32)
+    return mtf.rename_dimension(logits, logits.shape[1].name, "all_words")
+
+
 def predict(model: Transformer, task: str, batch: Batch) -> Batch:
+    if task == "next_word":
+        return {"logits": next_word(model, batch["text"], batch["last"])}
     samples = sample(model, batch, two_passes=task == "sample_in_two_passes")
     return {"tokens": samples.tokens, "score": samples.score}

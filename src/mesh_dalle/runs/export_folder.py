@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from mesh_dalle import storage
 from mesh_dalle.errors import UserError
+from mesh_dalle.runs import hub
 from mesh_dalle.runs.history import VAE_FOLDER
 from mesh_dalle.runs.info import checkpoint_folder, read_info
 
@@ -21,6 +22,8 @@ def check_free(folder: str) -> None:
 
 def check_outside(source: str, *targets: str | None) -> None:
     """An export is what people publish, so nothing that reads one writes into it."""
+    if source.startswith(hub.PREFIX):
+        return
     folder = re.sub(r"/model\.ckpt-\d+$", "", storage.absolute(source))
     folders = [folder, folder.removesuffix(f"/{VAE_FOLDER}")]  # a transformer's export holds its VAE's
     for target, export in itertools.product(filter(None, targets), folders):

@@ -8,7 +8,7 @@ import numpy as np
 
 from mesh_dalle import storage
 from mesh_dalle.config import loading
-from mesh_dalle.config.schema import NAMES_OR_PATHS, NO_PATH, Config
+from mesh_dalle.config.schema import IMPERSONAL, NAMES_OR_PATHS, NO_PATH, Config
 from mesh_dalle.datasets import hiding
 from mesh_dalle.datasets.splits import find_splits
 from mesh_dalle.datasets.tokenizer import is_a_path
@@ -20,16 +20,9 @@ from mesh_dalle.runs.history import VAE_FOLDER
 from mesh_dalle.runs.stored_model import StoredDalle, StoredModel
 from mesh_dalle.runtime.console import warn
 
-_PRIVATE: dict[str, object] = {
-    **dict.fromkeys(["model_path", "dataset.train_path", "vae_model"], NO_PATH),
-    **dict.fromkeys(["dataset.eval_path", "vae_checkpoint_path", "token_cache"]),
-    "description": "",
-    "sample_prompts": [],
-}
-
 
 def public_config(config: Config) -> Config:
-    changes = {key: _PRIVATE[key] for key in config.values_of(_PRIVATE)}
+    changes = {key: IMPERSONAL[key] for key in config.values_of(IMPERSONAL)}
     for key, name in config.values_of(NAMES_OR_PATHS).items():
         if name and (is_a_path(name) or storage.exists(name)):
             changes[key] = None if key == "tokenizer" else NO_PATH

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mesh_dalle import storage
-from mesh_dalle.config.loading import Overrides, config_from, find_config, parse_config
-from mesh_dalle.config.schema import Config
+from mesh_dalle.config.loading import Overrides, config_from, find_config, parse_config, replace
+from mesh_dalle.config.schema import IMPERSONAL, Config
 from mesh_dalle.errors import Damaged, UserError
-from mesh_dalle.runs.info import read_info
+from mesh_dalle.runs import hub
+from mesh_dalle.runs.info import model_folder, read_info
 
 CONFIG_FILE, FILE_NAME, VAE_FOLDER = "config.json", "history.json", "vae"
 
@@ -21,16 +22,23 @@ class Period(NamedTuple):
     config: Config
 
 
+def _parsed(keys: dict[str, Any], path: str) -> Config:
+    config = parse_config(keys, path)
+    if not hub.holds(path):
+        return config
+    # A stranger's config must not say where this user's data is read, written or sent.
+    return replace(config, {key: IMPERSONAL[key] for key in config.values_of(IMPERSONAL)} | {"trackers": []})
+
+
 def read_config(folder: str) -> Config:
-    path = storage.join(folder, CONFIG_FILE)
-    return parse_config(storage.read_json(path), path)
+    return _parsed(storage.read_json(path := storage.join(folder, CONFIG_FILE)), path)
 
 
 def _earlier(folder: str) -> list[Period]:
     path = storage.join(folder, FILE_NAME)
     entries = storage.read_json(path) if storage.exists(path) else []
     try:
-        return [Period(int(x["first_step"]), int(x["last_step"]), parse_config(x["config"], path)) for x in entries]
+        return [Period(int(x["first_step"]), int(x["last_step"]), _parsed(x["config"], path)) for x in entries]
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
 
@@ -72,10 +80,13 @@ def rewind(folder: str, step: int) -> None:
         write(folder, last.config, earlier)
 
 
-def config_named(given: str | dict[str, Any], changes: Overrides) -> Config:
-    """What `--model` and `train` take: a config's name, path or keys, or a run's folder, wherever that now is."""
+def config_named(given: str | dict[str, Any], changes: Overrides, kind: str = "dalle") -> Config:
+    """What `--model` and `train` take: a config's name, path or keys, or a run's folder, wherever that now is.
+
+    `kind` chooses between the two runs in a folder of `mesh-dalle train`.
+    """
     is_config = isinstance(given, dict) or ("/" not in given and find_config(given))
-    if is_config or not storage.is_folder(folder := storage.absolute(str(given))):
+    if is_config or not storage.is_folder(folder := model_folder(str(given), kind)):
         return config_from(given, changes)
     if not (info := read_info(folder)):
         raise UserError(f"{given} is a folder, but not a mesh-dalle run. Give a run, a JSON file or a config's name.")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from mesh_dalle import storage
 from mesh_dalle.datasets.manifest import Manifest
 from mesh_dalle.errors import UserError
+from mesh_dalle.runs import hub
 
 INFO_FILE = "run.json"
 FORMAT_VERSIONS = (1, 2)  # 2 is for a model whose tokenizer has hidden words, which a reader of 1 would misread
@@ -62,7 +63,18 @@ def checkpoint_folder(path: str) -> str:
     return folder
 
 
+def model_folder(path: str, kind: str = "dalle") -> str:
+    """The run or export that a user means: one on the Hub, or the model of that kind in a folder of `train`."""
+    if path.startswith(hub.PREFIX):
+        if not (info := read_info(folder := hub.fetch(path))) or info.kind != "export":
+            raise UserError(f"{path} is not a mesh-dalle export. Upload a folder that `mesh-dalle export` wrote.")
+        return folder
+    inner = storage.join(folder := storage.absolute(path), kind)
+    is_outer = not storage.exists(storage.join(folder, INFO_FILE)) and storage.exists(storage.join(inner, INFO_FILE))
+    return inner if is_outer else folder
+
+
 def split_step(path: str) -> tuple[str, int | None]:
-    """The folder, and the step if `path` names one checkpoint, such as FOLDER/model.ckpt-1000."""
+    """The model's folder, and the step if `path` names one checkpoint, such as FOLDER/model.ckpt-1000."""
     one = re.fullmatch(r"(.*)/model\.ckpt-(\d+)", storage.absolute(path))
-    return (checkpoint_folder(one[1]), int(one[2])) if one else (checkpoint_folder(path), None)
+    return checkpoint_folder(model_folder(one[1] if one else path)), int(one[2]) if one else None

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import IO, Any, cast
 
@@ -13,6 +14,7 @@ from mesh_dalle.errors import UserError
 
 _SECONDS_BETWEEN_LOG_LINES = 15
 _silent = False
+_warned: ContextVar[set[str] | None] = ContextVar("warned", default=None)  # within `only_warnings`
 
 
 class _Stderr(io.TextIOBase):
@@ -44,14 +46,42 @@ def silence() -> None:
     _silent = True
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    global _silent
+    before, _silent = _silent, True
+    try:
+        yield
+    finally:
+        _silent = before
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    """For work whose caller reports the progress itself, with `tell`. Each warning is given once."""
+    token = _warned.set(set())
+    try:
+        yield
+    finally:
+        _warned.reset(token)
+
+
 def say(message: str, *, always: bool = False) -> None:
     heartbeat()
-    if always or not _silent:
+    if always or (not _silent and _warned.get() is None):
         _Stderr().write(f"{message}\n")
 
 
+def tell(message: str) -> None:
+    """`say`, even within `only_warnings`."""
+    say(message, always=not _silent)
+
+
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    if message not in (_warned.get() or ()):
+        tell(f"warning: {message}")
+    if (warned := _warned.get()) is not None:
+        warned.add(message)
 
 
 def agrees(question: str) -> bool:
@@ -91,6 +121,6 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
         if now - reported >= _SECONDS_BETWEEN_LOG_LINES and done > first:
             reported = now
             left = f" of {total:,}, {duration((total - done) * (now - started) / (done - first))} left" if total else ""
-            say(f"{label}: {done:,}{left}")
+            tell(f"{label}: {done:,}{left}")
 
     yield advance

@@ -16,7 +16,7 @@ from mesh_dalle.runtime.compat import mtf, tf
 from mesh_dalle.steps import optimizer, schedules
 from mesh_dalle.steps.placement import Features, Lowered, Placement, import_batch, lower
 
-Task = Literal["encode", "decode", "reconstruct", "sample", "sample_in_two_passes"]
+Task = Literal["encode", "decode", "reconstruct", "sample", "sample_in_two_passes", "next_word"]
 
 
 class _Kind(NamedTuple):

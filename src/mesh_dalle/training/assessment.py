@@ -21,9 +21,9 @@ from mesh_dalle.runtime.console import warn
 from mesh_dalle.steps import metrics
 
 
-def vae_runner(model: StoredModel, engine: Engine) -> Runner:
-    engine = engine.alone()
-    return engine.runner(engine.job_for_stored(model.vae.config), model.vae.checkpoint)
+def vae_runner(model: StoredModel, engine: Engine, batch_size: int | None = None) -> Runner:
+    engine, settings = engine.alone(), {"predict_batch_size": batch_size} if batch_size else {}
+    return engine.runner(engine.job_for_stored(model.vae.config, settings), model.vae.checkpoint)
 
 
 def batch_count(config: Config, split: SplitFiles, most: int | None) -> int:

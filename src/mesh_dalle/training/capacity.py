@@ -30,6 +30,12 @@ def check(job: Job, engine: Engine) -> None:
         memory.check_fits(job.config, job.plan, needed, capacity, "each device")
 
 
+def is_roomy(job: Job, engine: Engine) -> bool:
+    """Whether a step fits with a margin for the estimate's error. A device that does not say is taken to have 8 GiB."""
+    capacity = (engine.device_memory() or 2**33) if engine.device_count else psutil.virtual_memory().total
+    return _needed(job, engine).estimate <= 0.6 * capacity
+
+
 def announce(job: Job, engine: Engine) -> None:
     needed, where = _needed(job, engine), " on each device" if engine.device_count else ""
     say(

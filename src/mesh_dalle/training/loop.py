@@ -166,13 +166,13 @@ class TrainingLoop:
 
     def _check_data(self) -> None:
         try:
-            changed = damage.has_changed(self._data.train)
+            changed = next(filter(damage.has_changed, self._data.for_training), None)
         except OSError as error:
             warn(f"could not check that the data is unchanged: {error}")
             return
         if changed:
             raise Failure(
-                f"The data in {self._data.train.folder} was replaced during training, so the latest steps are not "
+                f"The data in {changed.folder} was replaced during training, so the latest steps are not "
                 f"saved. {self._kept()}. The same command carries on with the new data."
             )
 

@@ -11,9 +11,11 @@ from mesh_dalle.runs.folders import COUNTS_FILE
 from mesh_dalle.runs.history import VAE_FOLDER
 from mesh_dalle.runs.info import INFO_FILE, Info, Preparation, read_info
 from mesh_dalle.runs.stored_model import StoredModel
-from mesh_dalle.runtime.console import warn
+from mesh_dalle.runtime.console import say, warn
 from mesh_dalle.runtime.processes import Processes
 from mesh_dalle.training.inputs.common import Inputs, own_config
+
+_LENGTHS = ("train_steps:", "lr_decay_end:", "temp_anneal_steps:", "discriminator_start:", "steps_per_eval:")
 
 
 def check_deletable(inputs: Inputs) -> None:
@@ -39,8 +41,9 @@ def warn_of_changes(inputs: Inputs, resumed: StoredModel) -> None:
     old, new = resumed.config.settings(), inputs.config.settings()
     new.pop("rewarm", None)
     if changed := stored_model.differences(old, new):
-        warn("\n  ".join([f"resuming {resumed.folder} with other settings:", *changed]))
-    if inputs.splits.train.fingerprint != resumed.info.dataset_fingerprint:
+        report = say if all(line.startswith(_LENGTHS) for line in changed) else warn
+        report("\n  ".join([f"resuming {resumed.folder} with other settings:", *changed]))
+    if inputs.splits.fingerprint != resumed.info.dataset_fingerprint:
         warn("the training data is not what this run last read. It carries on at the same position in the new data.")
     elif (resumed.config.seed, resumed.config.train_batch_size) != (inputs.config.seed, inputs.config.train_batch_size):
         warn("another seed or batch size moves the position in the data, so this epoch repeats or skips examples.")
@@ -52,7 +55,7 @@ def prepare_folder(inputs: Inputs, derived_keys: list[str] | None, processes: Pr
     info = Info(
         kind="run",
         run_id=resumed.info.run_id if resumed else processes.from_first(lambda: uuid.uuid4().hex),
-        dataset_fingerprint=inputs.splits.train.fingerprint,
+        dataset_fingerprint=inputs.splits.fingerprint,
         architecture=inputs.config.architecture,
         preparation=Preparation.of(inputs.splits.train.manifest),
         derived_keys=derived_keys,

@@ -24,6 +24,15 @@ class StopRequest:
     by_signal: int | None = None
     may_exit: bool = True  # at a second Ctrl-C. A notebook's kernel is not ours to end.
 
+    def raise_if_signalled(self, message: str) -> None:
+        """Even if the last step had begun, since the caller's next job must not start."""
+        if self.by_signal:
+            raise (
+                KeyboardInterrupt(message)
+                if self.by_signal == signal.SIGINT and not self.may_exit
+                else Interrupted(message)
+            )
+
 
 def _answer(request: StopRequest, signals: socket.socket) -> None:
     """In a thread. Python's handler cannot run until a step or a TPU loop returns, and then sees two signals as one."""

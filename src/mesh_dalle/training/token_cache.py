@@ -78,6 +78,7 @@ class Cache:
         for receipt in receipts:
             lengths.update(receipt["caption_lengths"])
         source = self.split.manifest and self.split.manifest.tokenizer
+        source = source if source and source.fingerprint == self.tokenizer.fingerprint else None
         name, size = self.config.tokenizer or "gpt2", self.tokenizer.vocab_size
         return Manifest(
             kind="tokens",
@@ -150,10 +151,10 @@ class Cache:
         return sorted({*self._wanted} - listed.keys() | {*lost})
 
     def _encode(self, numbers: list[int], engine: Engine) -> None:
-        left = dict.fromkeys(numbers)
+        left, inputs = dict.fromkeys(numbers), (self.config, self.vae, self.tokenizer, self.split)
         with (
             damage.named(lambda: (self.split.files[number].path for number in left)),
-            closing(encoding.encode(self.config, self.vae, self.split, numbers, self.folder, engine)) as shards,
+            closing(encoding.encode(*inputs, numbers, self.folder, engine)) as shards,
         ):
             for number, shard, lengths in shards:
                 self._write_receipt(number, shard, lengths)
@@ -213,6 +214,7 @@ class Cache:
         return found
 
 
-def longest_caption(split: SplitFiles) -> int | None:
+def longest_caption(splits: Iterable[SplitFiles]) -> int | None:
     """In tokens. Only a token cache has counted them."""
-    return max(map(int, split.manifest.build.get("caption_lengths", ())), default=None) if split.manifest else None
+    counted = (split.manifest.build.get("caption_lengths", ()) for split in splits if split.manifest)
+    return max(map(int, itertools.chain(*counted)), default=None)

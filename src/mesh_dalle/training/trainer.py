@@ -1,6 +1,5 @@
 """Trains either model to `train_steps`, from wherever its run has got to."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -62,20 +61,20 @@ class _Training:
         return self.inputs.first_weights()
 
     def _job_for_data(self) -> Job:
-        return replace(self.job, longest_caption=token_cache.longest_caption(self.data().train))
+        return replace(self.job, longest_caption=token_cache.longest_caption(self.data().for_training))
 
     def _trainer(self, step: int) -> closing[Trainer]:
         config = self.job.config
         rows = self.job.own_rows(config.train_batch_size)
-        batches = partial(input_fns.training_batches, config, self.data().train, rows=rows)
+        batches = partial(input_fns.training_batches, config, self.data(), rows=rows)
         return closing(self.engine.trainer(self._job_for_data(), batches, None if step else self.first_weights))
 
     def _suspects(self, step: int) -> Iterator[str]:
         """For a bad record: the shards that were being read, then those of evaluations, then the rest."""
-        train, held_out = self.data().train, self.data().for_evaluation
-        for window in host.read(partial(input_fns.files_read_at, self.job.config, train, step)):
+        data = self.data()
+        for window in host.read(partial(input_fns.files_read_at, self.job.config, data, step)):
             yield from (path.decode() for path in window["paths"])
-        yield from (file.path for file in itertools.chain(held_out.files, train.files))
+        yield from (file.path for split in (data.for_evaluation, *data.for_training) for file in split.files)
 
     def try_a_step(self) -> None:
         """Finds what would stop step 1, such as too little memory, and writes nothing."""
@@ -187,8 +186,9 @@ def train(
             processes.from_first(partial(cooldown.keep_cooled, latest, resumed.step))
         info = run_setup.prepare_folder(inputs, config.derived_keys or None, processes)
         mesh = f"mesh {training.job.plan.shape}, layout {training.job.plan.layout or 'none'}"
-        say(f"{training.data().train.records:,} training images, on {engine.description}; {mesh}.")
-        processes.from_first(partial(inputs.note_data, training.data().train))
+        counts = " + ".join(f"{split.records:,}" for split in training.data().for_training)
+        say(f"{counts} training images, on {engine.description}; {mesh}.")
+        processes.from_first(partial(inputs.note_data, training.data()))
         run = StoredModel.of(folder, info, inputs.config, resumed.step if resumed else 0)
         tracked = resumed if resumed and resumed.step >= config.train_steps else run  # settings that train no step
         trackers = held.enter_context(tracking.trackers_of(tracked)) if processes.is_first else []

@@ -44,7 +44,7 @@ class Submission:
     @classmethod
     def of(cls, config: Config) -> "Submission":
         inputs = {"dataset.train_path": config.dataset.train_path, "dataset.eval_path": config.dataset.eval_path}
-        inputs["init_from"] = config.init_from
+        inputs |= config.dataset.mixed_paths | {"init_from": config.init_from}
         outputs: dict[str, str | None] = {"model_path": config.model_path}
         configs, hub_models = {CONFIG_FILE: config.to_json()}, dict[str, str]()
         if isinstance(config, DalleConfig):
@@ -67,6 +67,8 @@ class Submission:
         elif config.perceptual_weight:
             hub_models["perceptual_model"] = config.perceptual_model
 
+        for key in [key for key, path in inputs.items() if path and path.startswith("hf://")]:
+            hub_models[key] = "/".join(re.split("[/@]", inputs.pop(key) or "")[2:4])
         for key, name in hub_models.items():
             if _is_a_path(name):
                 raise UserError(f"{key} is {name}, which the TPU VM cannot read. Give the model's Hugging Face name.")

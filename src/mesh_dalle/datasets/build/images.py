@@ -28,7 +28,7 @@ Fit = Literal["crop", "pad"]
 Loaded = tuple[Image.Image, tuple[int, int]]  # with its sides in the file
 
 # Naming them keeps out the formats that Pillow hands to other programs, such as PostScript.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000", "HEIF")
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "JPEG2000", "HEIF")
 _JPEG_OPTIONS = (cv2.IMWRITE_JPEG_QUALITY, 95)
 _OTHER_FILES = {
     rb"\A.{0,1000}<svg[\s>]": ("unsupported format", "an SVG drawing: convert it to PNG"),
@@ -106,14 +106,22 @@ class Decoded:
 
     def square(self, size: int, fit: Fit, background: Colour) -> np.ndarray:
         """uint8 [size, size, 3]."""
-        pixels = self._flattened(background if self._image.mode == "RGBA" else WHITE)
         if fit == "crop":
-            return self._in_srgb(_resize(_centre(pixels), size, size))
-        height, width = (max(1, round(length * size / max(pixels.shape[:2]))) for length in pixels.shape[:2])
+            return self._in_srgb(_resize(_centre(self._on(background)), size, size))
+        height, width, _ = (whole := self.whole(size, background)).shape
         left, top = (size - width) // 2, (size - height) // 2
         padded = np.full((size, size, 3), background, np.uint8)
-        padded[top : top + height, left : left + width] = self._in_srgb(_resize(pixels, width, height))
+        padded[top : top + height, left : left + width] = whole
         return padded
+
+    def whole(self, size: int, background: Colour) -> np.ndarray:
+        """With its own shape, and a longer side of `size`."""
+        pixels = self._on(background)
+        height, width = (max(1, round(length * size / max(pixels.shape[:2]))) for length in pixels.shape[:2])
+        return self._in_srgb(_resize(pixels, width, height))
+
+    def _on(self, background: Colour) -> np.ndarray:
+        return self._flattened(background if self._image.mode == "RGBA" else WHITE)
 
 
 def square(file: bytes | Image.Image, size: int, fit: Fit = "crop", background: Colour = WHITE) -> np.ndarray:
@@ -147,7 +155,7 @@ def is_stored(content: bytes, size: int, image_format: str) -> bool:
 def _load(content: bytes, size: int | None) -> Loaded:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about odd metadata, and sizes under our limit
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
         if math.prod(sides := image.size) > MAX_PIXELS:
             raise Image.DecompressionBombError
         if size:
@@ -180,7 +188,7 @@ def _decode(file: bytes | Image.Image, size: int) -> Loaded:
         raise BadImage("oversized image", f"more than {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         known = (x for head, x in _OTHER_FILES.items() if isinstance(file, bytes) and re.match(head, file, re.DOTALL))
-        raise BadImage(*next(known, ("unreadable image", f"damaged, or not one of {', '.join(_FORMATS)}"))) from error
+        raise BadImage(*next(known, ("unreadable image", f"damaged, or not one of {', '.join(FORMATS)}"))) from error
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, BadImage):
             raise

@@ -19,6 +19,7 @@ from mesh_dalle.storage import LOCK_FILE
 
 SKIPPED_FILE, SHEET_FILE, SUSPECTS_FILE = "skipped.jsonl", "contact-sheet.png", "suspects.png"
 UNFINISHED = "unfinished"
+JOB_FILE = "mesh-dalle.json"  # marks a folder of `mesh-dalle train`, whose sheets and configs are no source
 _RECIPE, _REFUSED = "recipe.json", "refused"
 _SHARD = re.compile(r"(train|eval)-\d+\.tfrecords(\.partial)?")
 

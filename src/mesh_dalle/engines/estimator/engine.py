@@ -48,7 +48,8 @@ class EstimatorEngine(Engine):
         self.device_count, self.device_kind, self.is_tpu = cluster.size, cluster.kind, cluster.is_tpu
 
     def job(self, config: Config, *, training: bool = True) -> Job:
-        self._cluster.check_can_read(config.data_paths | {"model_path": config.model_path if training else None})
+        only_for_training = config.dataset.mixed_paths | {"model_path": config.model_path}
+        self._cluster.check_can_read(config.data_paths | (only_for_training if training else {}))
         return super().job(config, training=training)
 
     def trainer(self, job: Job, batches: BatchesFromStep, init_from: Checkpoint | None = None) -> Trainer:

@@ -30,7 +30,11 @@ def _resolved(config: Config, resumed: StoredModel | None, earlier: StoredModel 
     paths = {key: storage.absolute(path) for key, path in config.values_of(config.PATHS).items() if path}
     stored = earlier.config.values_of(NAMES_OR_PATHS) if earlier else {}
     paths |= {key: _pinned(name, stored.get(key)) for key, name in config.values_of(NAMES_OR_PATHS).items() if name}
-    config = replace(config, paths | {"model_path": checkpoint_folder(config.model_path), "rewarm": None})
+    mix = {storage.absolute(path): weight for path, weight in config.dataset.mix.items()}
+    if len(mix) < len(config.dataset.mix):
+        raise UserError("dataset.mix names one dataset twice. Name it once, with the sum of the weights.")
+    others = {"dataset.mix": mix, "model_path": checkpoint_folder(config.model_path), "rewarm": None}
+    config = replace(config, paths | others)
     return schedules.carried_on(resumed.config, config, resumed.step) if resumed else config
 
 
@@ -56,7 +60,8 @@ def find_inputs(config: Config, processes: Processes, resumed: StoredModel | Non
         warn(f"the dataset's images have {stored_size} pixels a side, and are enlarged to the VAE's {size}.")
     if stored_size and stored_size > size and not resumed:
         say(f"The dataset's images have {stored_size} pixels a side, and are shrunk to the VAE's {size}.")
-    facts = {f"The {split.name} data's fingerprint": split.fingerprint for split in splits.present}
+    facts = {"The train data's fingerprint": splits.fingerprint}
+    facts |= {"The eval data's fingerprint": splits.eval.fingerprint} if splits.eval else {}
     steps = {f"The step of {source.folder}": source.step for source in inputs.sources}
     processes.check_same(inputs.config.flat() | facts | steps)
     return inputs

@@ -58,16 +58,14 @@ class Inputs(ABC):
     def for_steps(
         self, engine: Engine, eval_examples: int | None = None, damaged: DamagedShard | None = None
     ) -> Splits:
-        train, held_out = self.splits
-        encoded = self.encoded(train, engine, None, damaged)
-        if held_out is None or eval_examples == 0:
-            return Splits(encoded, None)
-        return Splits(encoded, self.encoded(held_out, engine, eval_examples, damaged))
+        train, *mixed = (self.encoded(split, engine, None, damaged) for split in self.splits.for_training)
+        held_out = self.splits.eval if eval_examples != 0 else None
+        return Splits(train, held_out and self.encoded(held_out, engine, eval_examples, damaged), tuple(mixed))
 
     def write_parts(self) -> None:  # noqa: B027
         """Whatever else a new run's folder holds."""
 
-    def note_data(self, train: SplitFiles) -> None:  # noqa: B027
+    def note_data(self, data: Splits) -> None:  # noqa: B027
         """Whatever the run keeps about the data that its steps read."""
 
     @property

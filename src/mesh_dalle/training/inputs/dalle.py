@@ -1,6 +1,8 @@
 """A transformer's inputs, with its VAE and tokenizer."""
 
 import dataclasses
+import operator
+from functools import reduce
 from typing import Any
 
 from mesh_dalle import storage
@@ -71,7 +73,7 @@ def _tokenizer(config: DalleConfig, splits: Splits, resumed: StoredDalle | None)
         tokenizer = resumed.tokenizer  # needs no network, and its source may be gone
     else:
         tokenizer = Tokenizer.named(config.tokenizer or "gpt2")
-    for split in splits.present:
+    for split in filter(None, (splits.train, splits.eval)):  # the captions of the mixed ones are written anew
         written = split.manifest and split.manifest.tokenizer
         if written and written.fingerprint != tokenizer.fingerprint:
             used = config.tokenizer or storage.join(splits.train.folder, "tokenizer.json")
@@ -163,14 +165,17 @@ class DalleInputs(Inputs):
         if self.vae.folder != (kept := storage.join(self.config.model_path, VAE_FOLDER)):
             exporting.export(self.vae, kept)
 
-    def note_data(self, train: SplitFiles) -> None:
+    def note_data(self, data: Splits) -> None:
         """Brings the run's words up to date with these captions. It leaves no list that might lack one."""
         config, resumed = self.config, self.resumed
-        same_data = resumed and resumed.info.dataset_fingerprint == self.splits.train.fingerprint
+        same_data = resumed and resumed.info.dataset_fingerprint == self.splits.fingerprint
         is_current = resumed and (resumed.words.counts if same_data else resumed.step >= config.train_steps)
         if config.text_encoder or is_current:
             return
-        words, earlier = Words.collect(train, self.tokenizer, config.text_seq_len), resumed or self.init_from
+        # Replayed captions repeat, so a word of one image would pass for a common one, which exports spell.
+        real = (x for x, images in zip(data.for_training, self.splits.for_training, strict=True) if not images.drawn_by)
+        counted = [Words.collect(split, self.tokenizer, config.text_seq_len) for split in real]
+        words, earlier = reduce(operator.or_, counted, Words(set())), resumed or self.init_from
         if earlier and (config.init_from or not same_data or earlier.words.seen is not None):
             words |= earlier.words
         words.save(config.model_path)

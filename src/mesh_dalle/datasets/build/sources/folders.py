@@ -14,7 +14,7 @@ from mesh_dalle.datasets.build.sources.cells import with_found, with_template
 from mesh_dalle.datasets.build.sources.json_lines import metadata_captions
 from mesh_dalle.datasets.build.sources.rows import Location, Piece, Problem, Row, is_image_name
 from mesh_dalle.datasets.build.sources.text import MAX_LINE_LENGTH, file_captions
-from mesh_dalle.datasets.build.workspace import UNFINISHED, is_dataset
+from mesh_dalle.datasets.build.workspace import JOB_FILE, UNFINISHED, is_dataset
 from mesh_dalle.datasets.manifest import FILE_NAME
 from mesh_dalle.errors import UserError
 
@@ -37,14 +37,15 @@ def listing_of(folder: str) -> Listing:
 
 
 def walk(root: str) -> Iterator[Listing]:
-    """In sorted order, leaving out hidden files and what lies in the datasets that this program built."""
+    """In sorted order, leaving out hidden files and what lies in the datasets and models that this program made."""
     seen, pending = set(), [root]
     while pending:
         folder = pending.pop()
         if (real := storage.resolved(folder)) in seen:
             continue
         seen.add(real)
-        listing = listing_of(folder)
+        if JOB_FILE in (listing := listing_of(folder)).files:
+            continue
         if (FILE_NAME in listing.files or UNFINISHED in listing.subfolders) and is_dataset(folder):
             yield Listing(folder, [], [], is_built=True)
         else:
