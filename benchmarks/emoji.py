@@ -21,7 +21,7 @@ PLAIN_DALLE = _DEFAULTS | {"positions": "learned", "lr": 0.005}
 
 
 @functools.cache
-def _images() -> np.ndarray:
+def images() -> np.ndarray:
     return np.stack([load_image(str(bundle.EMOJI_CAPTIONS.parent / row["image_path"]), 32) for row in _ROWS])
 
 
@@ -33,10 +33,10 @@ def drawn_right(
     model: mesh_dalle.Model, prompts: Sequence[str], meant: Sequence[str] = CAPTIONS, **sampling: object
 ) -> float:
     """The share of samples that are nearer to the image of the caption that was meant than to any other."""
-    indices = nearest(model.generate(prompts, **sampling), _images())
+    indices = nearest(model.generate(prompts, **sampling), images())
     return float(np.mean([CAPTIONS[index] == caption for index, caption in zip(indices, meant, strict=True)]))
 
 
 def median_psnr(model: mesh_dalle.Model, **sampling: object) -> float:
     """Of each caption's sample, against its picture in the dataset."""
-    return float(np.median(list(map(psnr, model.generate(CAPTIONS, **sampling), _images()))))
+    return float(np.median(list(map(psnr, model.generate(CAPTIONS, **sampling), images()))))

@@ -1,9 +1,11 @@
 """Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), from Debian's dataset-fashion-mnist package."""
 
 import gzip
+import json
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 SIZE = 32
@@ -21,6 +23,16 @@ def load(split: str) -> tuple[np.ndarray, np.ndarray]:
 
     images = read("images-idx3", 16).reshape(-1, 28, 28, 1)
     return np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]), read("labels-idx1", 8).astype(np.int64)
+
+
+def write_files(folder: Path) -> Path:
+    """The training pictures. Returns their list of captions."""
+    folder.mkdir(exist_ok=True)
+    with (listing := folder / "captions.jsonl").open("w") as file:
+        for number, (image, label) in enumerate(zip(*load("train"), strict=True)):
+            Image.fromarray(image[..., 0]).save(folder / f"{number}.png")
+            print(json.dumps({"image_path": f"{number}.png", "caption": CAPTIONS[label]}), file=file)
+    return listing
 
 
 def prompt_labels(count: int) -> np.ndarray:

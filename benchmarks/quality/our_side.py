@@ -13,22 +13,15 @@ import mesh_dalle
 from benchmarks import commands
 from benchmarks.pixels import psnr
 from benchmarks.quality import fashion, recipes
-from mesh_dalle.datasets.sheets import png_bytes
 from mesh_dalle.runs import checkpoints
 
 _START_SECONDS = 10  # of the trainer, when it resumes
 
 
 def build_dataset(folder: Path) -> None:
-    (images, labels), source = fashion.load("train"), folder / "source"
-    source.mkdir(exist_ok=True)
-    with (source / "captions.jsonl").open("w") as listing:
-        for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-            (source / f"{number}.png").write_bytes(png_bytes(image))
-            print(json.dumps({"image_path": f"{number}.png", "caption": fashion.CAPTIONS[label]}), file=listing)
     options = ["--out", folder / "dataset", "--image-size", fashion.SIZE, "--eval-fraction", 0, "--overwrite"]
-    commands.run("build-dataset", source / "captions.jsonl", *options)
-    shutil.rmtree(source)
+    commands.run("build-dataset", fashion.write_files(folder / "source"), *options)
+    shutil.rmtree(folder / "source")
 
 
 def train(folder: Path, kind: str, seconds: float) -> dict:

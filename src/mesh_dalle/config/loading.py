@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from mesh_dalle import storage
 from mesh_dalle.config import bundle
 from mesh_dalle.config.common_keys import DatasetConfig
 from mesh_dalle.config.mesh import choose_mesh
@@ -61,11 +60,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return keys
 
 
-def read_keys(path: str) -> dict[str, Any]:
-    if storage.size(path) > MAX_BYTES:
+def keys_in(content: bytes, path: str) -> dict[str, Any]:
+    if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, so it is not a config.")
     try:
-        keys = json.loads(storage.read_bytes(path), object_pairs_hook=_without_repeats)
+        keys = json.loads(content, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
@@ -165,7 +164,8 @@ def config_from(given: str | dict[str, Any], changes: Overrides) -> Config:
     if path is None:
         shipped = ", ".join(sorted(file.stem for file in bundle.CONFIGS.glob("*.json")))
         raise UserError(f"No config {given!r}. Give a local JSON file, a name in configs/, or one of {shipped}.")
-    return parse_config(read_keys(str(path)), given, changes)
+    with path.open("rb") as file:
+        return parse_config(keys_in(file.read(MAX_BYTES + 1), str(path)), given, changes)
 
 
 def load_config(name_or_path: str, overrides: Sequence[str] = ()) -> Config:

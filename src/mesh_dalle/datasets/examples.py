@@ -1,10 +1,12 @@
 """A split's pictures and captions as NumPy sees them, for a quick look without TensorFlow."""
 
+import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from mesh_dalle.datasets.records import decode_example, read_records
 from mesh_dalle.datasets.splits import SplitFiles
@@ -16,7 +18,7 @@ class Example(NamedTuple):
 
     def pixels(self, size: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
-        return resized(cv2.imdecode(np.frombuffer(self.file, np.uint8), cv2.IMREAD_COLOR)[..., ::-1], size)
+        return resized(np.asarray(Image.open(io.BytesIO(self.file)).convert("RGB")), size)
 
 
 def resized(image: np.ndarray, size: int) -> np.ndarray:

@@ -38,7 +38,7 @@ def written_captions(model: StoredDalle, runner: Runner, most: int) -> list[Ids]
     """The likeliest first. Draws that agree so far share a pass, and are dealt evenly over the next token's odds."""
     config, rng = model.config, np.random.default_rng(0)
     firsts = rng.permutation(_first_tokens(model))[:most].tolist()
-    growing, done = Counter({(token,): _DRAWS for token in firsts}), Counter[Ids]()
+    growing, done = Counter[Ids]({(token,): _DRAWS for token in firsts}), Counter[Ids]()
     for last in range(0 if config.text_encoder else config.text_seq_len - 1):  # an encoder's model predicts no text
         if not (prefixes := heapq.nlargest(2 * most, growing.items(), key=lambda pair: pair[1])):
             break
@@ -71,7 +71,7 @@ def write(model: StoredDalle, tokenizer: Tokenizer, engine: Engine, count: int, 
     ):
         written = written_captions(model, runner, count)
         captions = [written[number % len(written)] for number in np.random.default_rng(0).permutation(count)]
-        payloads = []
+        payloads: list[bytes] = []
         for part in runner.predict_in_parts("sample", features_of_ids(config, captions, Sampling())):
             pictures = vae.decode(part["tokens"].reshape(-1, config.image_grid, config.image_grid))
             for tokens, picture in zip(part["tokens"], pictures, strict=True):

@@ -3,6 +3,7 @@
 The learning rate is constant until the cooldown, so until then `train_steps` can change at no cost.
 """
 
+import math
 import statistics
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from typing import Any
 from mesh_dalle.config.schema import Config
 from mesh_dalle.engines.interface import Engine
 from mesh_dalle.errors import Interrupted
-from mesh_dalle.runs import folders
+from mesh_dalle.runs import checkpoints, folders
 from mesh_dalle.runs.stored_model import StoredModel
 from mesh_dalle.training import trainer
 from mesh_dalle.training.signals import StopRequest
@@ -27,9 +28,12 @@ def steps_for(run: StoredModel | None, affordable: int, *, has_more_time: bool) 
     """The `train_steps` that `affordable` more steps lead to, or None if the run keeps those that it has."""
     step, start = (run.step, run.config.cooldown_start) if run else (0, 0)
     if step <= start:
-        return step + max(affordable, step // 10, 1)  # however late it is, it gets a short cooldown
-    if not has_more_time:
+        # A whole cooldown is worth a few steps over the time. However late it is, it gets a short one.
+        return step + max(affordable, math.ceil(step / 4) if affordable >= step / 5 else step // 10, 1)
+    if not run or not has_more_time:
         return None
+    if start not in checkpoints.steps_in(run.folder):
+        return step + affordable
     if (start + affordable) * 4 // 5 >= step:  # the trainer goes back to before the cooldown
         return start + affordable
     return max(step, min(step + affordable, step * 5 // 4 - 1))
@@ -101,7 +105,9 @@ class Pacer:
             if run and run.step >= config.train_steps:
                 return run
             is_put_off = run and run.config.cooldown_start < run.step <= config.cooldown_start
-            first = 0 if run is None else run.config.cooldown_start if is_put_off else run.step
+            first = run.step if run else 0
+            if run and is_put_off and run.config.cooldown_start in checkpoints.steps_in(folder):
+                first = run.config.cooldown_start
             self._train(config, first, seconds)
             run = folders.resumable(folder)
             assert run

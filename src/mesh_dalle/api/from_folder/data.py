@@ -28,7 +28,7 @@ class Material:
     def __post_init__(self) -> None:
         if not self.paths:
             raise UserError("No sources are given. Name one first, such as a folder of captioned images.")
-        Settings(**{"image_size": 1} | Settings.given_in(self.options))
+        Settings(**Settings.given_in({"image_size": 1, **self.options}))
         RunOptions(**RunOptions.given_in(self.options))
 
     @cached_property

@@ -82,7 +82,7 @@ class FineTuning(TimedJob):
         base, new = self.base.config, find_splits(DatasetConfig(train_path=self.folder.state.dataset)).train
         self._check_vae(new)
         keys = recipe.fine_tuned(base, recipe.DataFacts.of(new, base.dataset.image_size), self.devices)
-        plain = {
+        plain: recipe.Keys = {
             "mesh_shape": None,
             "layout": None,
             "bf_16": False,

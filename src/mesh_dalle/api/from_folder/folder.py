@@ -9,8 +9,9 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from mesh_dalle import storage
-from mesh_dalle.config.loading import Overrides, changed, config_from, parse_config, read_keys
+from mesh_dalle.config.loading import Overrides, changed, config_from, keys_in, parse_config
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
+from mesh_dalle.config.validation import suggestion
 from mesh_dalle.datasets.build.workspace import JOB_FILE
 from mesh_dalle.datasets.sheets import png_bytes
 from mesh_dalle.errors import Damaged, UserError
@@ -36,7 +37,10 @@ def settings_of(kind: str, settings: Overrides) -> Overrides:
         owners = [name for name, keys in _KINDS.items() if first in (name, *keys.model_fields)]
         if (rest if first in _KINDS else key) in ("model_path", "model_type", "dataset.train_path", "vae_model"):
             raise UserError(f"{settings.given_as}{key}: `train` sets that itself, from --out and the sources.")
-        if kind in owners or not owners:  # an unknown key is refused with a suggestion
+        if not owners:
+            known = [name for keys in _KINDS.values() for name in keys.model_fields]
+            raise UserError(f"{settings.given_as}{key}: unknown key. {suggestion(key, known, 'Remove it.')}")
+        if kind in owners:
             own[rest if first in _KINDS else key] = value
     return own
 
@@ -94,7 +98,7 @@ class JobFolder:
 
     def config(self, kind: str, changes: Mapping[str, Any]) -> Config:
         """From its file, which the user may have edited. The changes are kept there, unless they are refused."""
-        keys = read_keys(path := self.file(f"{kind}.json"))
+        keys = keys_in(storage.read_bytes(path := self.file(f"{kind}.json")), path)
         config = parse_config(keys, path, changes)
         if changed(keys, changes) != keys:
             self.write_config(kind, changed(keys, changes))

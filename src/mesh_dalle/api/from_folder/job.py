@@ -154,7 +154,7 @@ class TimedJob(ABC):
     def step_seconds(self, kind: str) -> float | None:
         """As its run last logged them."""
         line = logs.line_at(self.folder.file(kind), "train", 2**31)
-        return line and line["step_seconds"]
+        return line["step_seconds"] if line else None
 
     @cached_property
     def splits(self) -> Splits:
