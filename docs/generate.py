@@ -68,6 +68,8 @@ def comment_on(model: type[BaseModel], key: str) -> str:
 
 def values_of(schema: dict[str, Any]) -> str:
     """What a JSON schema allows, in words."""
+    if schema.get("anyOf") == [{"type": "integer"}, {"type": "string"}]:
+        return "integer, or text"
     if "anyOf" in schema:
         return f"{values_of(schema['anyOf'][0])}, or `null`"
     if "$ref" in schema or schema.get("type") == "object":

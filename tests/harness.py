@@ -46,17 +46,17 @@ def job_of(config):
 def random_batch(config, seed=0):
     rng, size = np.random.default_rng(seed), config.train_batch_size
     if isinstance(config, VaeConfig):
-        return {"image": rng.integers(0, 256, [size, *[config.dataset.image_size] * 2, config.n_channels], np.uint8)}
+        return {"image": rng.integers(0, 256, [size, *config.dataset.size, config.n_channels], np.uint8)}
     text = rng.integers(0, config.text_vocab_size - 1, [size, config.text_seq_len], np.int32)
     text[np.arange(config.text_seq_len) >= rng.integers(1, config.text_seq_len + 1, [size, 1])] = (
         config.text_vocab_size - 1
     )
-    return {"text": text, "tokens": rng.integers(0, config.image_vocab_size, [size, config.image_grid**2], np.int32)}
+    return {"text": text, "tokens": rng.integers(0, config.image_vocab_size, [size, config.grid.area], np.int32)}
 
 
 def sampling_inputs(config, **controls):
     size, batch = config.train_batch_size, random_batch(config)
-    given = np.where(np.arange(config.image_grid**2) < 6, batch["tokens"], NOT_GIVEN).astype(np.int32)
+    given = np.where(np.arange(config.grid.area) < 6, batch["tokens"], NOT_GIVEN).astype(np.int32)
     controls = {"guidance": 2.5, "plausibility": 0.0, "temperature": 1.0, "top_k": 0, "top_p": 1.0} | controls
     arrays = {name: np.full(size, x, np.int32 if name == "top_k" else np.float32) for name, x in controls.items()}
     blank = np.full_like(batch["text"], config.text_vocab_size - 1)

@@ -21,7 +21,7 @@ def relu(x):
 
 
 def attention_mask(kind, text, grid, kernel):
-    cells, half = grid * grid, kernel // 2
+    cells, half, grid = grid.area, kernel // 2, grid.width
     back = {
         "dense": range(cells),
         "row": range(grid + 1),
@@ -39,11 +39,13 @@ def attention(q, k, v, mask):
     return np.exp(log_softmax(np.where(mask, scores, -np.inf))) @ v
 
 
-def rotated(x, text, grid):
-    places = [(0, 0, 1 + word, 0) for word in range(text)]
-    places += [(1 + row, 1 + column, 0, 0) for row in range(grid) for column in range(grid)]
+def rotated(x, text, width, cells):
+    places = [
+        [(0, 0, 1 + word, 0) for word in range(text)] + [(1 + cell // width, 1 + cell % width, 0, 0) for cell in own]
+        for own in cells
+    ]
     pairs = np.arange(x.shape[-1] // 2)
-    angles = np.array(places)[:, pairs % 4] * np.pi / 2 / 64 ** (pairs // 4 / (len(pairs) / 4))
+    angles = np.array(places)[:, None, :, pairs % 4] * np.pi / 2 / 64 ** (pairs // 4 / (len(pairs) / 4))
     turned = (x[..., ::2] + 1j * x[..., 1::2]) * np.exp(1j * angles)
     return np.stack([turned.real, turned.imag], -1).reshape(x.shape)
 
@@ -64,25 +66,30 @@ def with_digits(w, config):
         w[name] = 0.3 * own[:, :codes] + shared @ terms if "output" in name else 0.3 * own[:codes] + terms.T @ shared
 
 
-def transformer_logits(config, weights, text, image):
-    """The text's, and the image's. For factored tokens, those of the low part and then of the high one."""
+def transformer_logits(config, weights, text, image, order=None):
+    """The text's, and the image's. For factored tokens, those of the low part and then of the high one.
+
+    `order` is the cell of each token of `image`.
+    """
     w = {name.removeprefix("dalle/"): value for name, value in weights.items()}
     if config.factor_tokens:
         with_digits(w, config)
-    grid, cells = config.image_grid, np.arange(config.image_grid**2)
+    grid, cells = config.grid, np.arange(config.grid.area)[None] if order is None else order
     words = w["embedding/text"][text] + w["embedding/text_position"]
     words = np.where((text == config.text_vocab_size - 1)[..., None], w["embedding/text_padding"], words)
     previous, (low, *high) = np.roll(image, 1, 1), config.token_parts
     codes = w["embedding/image"][previous % low] + (w["embedding/image_high"][previous // low] if high else 0)
     codes[:, 0] = w["embedding/image_start"]
-    x = np.concatenate([words, codes + w["embedding/row"][cells // grid] + w["embedding/column"][cells % grid]], 1)
+    places = w["embedding/row"][cells // grid.width] + w["embedding/column"][cells % grid.width]
+    codes[:, 1:] += places[:, :-1] * np.resize([-1, 1], config.n_embd) * (np.diff(cells) != 1)[..., None]
+    x = np.concatenate([words, codes + places], 1)
     for layer, kind in enumerate(config.attention_kinds):
         a, f = f"layer_{layer}/attention", f"layer_{layer}/feed_forward"
         q, k, v = (np.einsum("bpe,ehd->bhpd", rms_norm(x, w[f"{a}/norm"]), w[f"{a}/{part}"]) for part in "qkv")
         if config.qk_norm:
             q, k = rms_norm(q, w[f"{a}/q_norm"]), rms_norm(k, w[f"{a}/k_norm"])
         if config.positions == "rotary":
-            q, k = (rotated(each, config.text_seq_len, grid) for each in (q, k))
+            q, k = (rotated(each, config.text_seq_len, grid.width, cells) for each in (q, k))
         mixed = attention(q, k, v, attention_mask(kind, config.text_seq_len, grid, config.conv_kernel))
         x = x + np.einsum("bhpd,hde->bpe", mixed, w[f"{a}/out"])
         x = feed_forward(w, f, x)
@@ -94,16 +101,21 @@ def transformer_logits(config, weights, text, image):
     return logits
 
 
-def transformer_loss(config, weights, text, image):
+def transformer_loss(config, weights, text, image, order=None):
     def nats(logits, targets):
         log_z = np.log(np.exp(logits).sum(-1))
         return log_z - np.take_along_axis(logits, targets[..., None], -1)[..., 0] + config.z_loss * log_z**2
 
     padding = config.text_vocab_size - 1
-    text_logits, *image_logits = transformer_logits(config, weights, text, image)
+    text_logits, *image_logits = transformer_logits(config, weights, text, image, order)
     image_nats = sum(map(nats, image_logits, reversed(divmod(image, config.token_parts[0]))))
     following = np.concatenate([text[:, 1:], np.full([len(text), 1], padding)], 1)
     return nats(text_logits, following)[text != padding].mean() / 8 + image_nats.mean() * 7 / 8
+
+
+def shown(image):
+    """What each value counts for."""
+    return np.where(np.arange(4) < 3, image[..., 3:] / 255, 1) if image.shape[-1] == 4 else 1
 
 
 class Vae:
@@ -111,21 +123,21 @@ class Vae:
         self.config, self.w = config, {name.removeprefix("vae/"): value for name, value in weights.items()}
 
     def conv(self, name, x, stride=1):
-        kernel, side = self.w[f"{name}/kernel"], x.shape[1]
+        kernel, (_, height, width, _) = self.w[f"{name}/kernel"], x.shape
         extra = len(kernel) - stride
         x = np.pad(x, [(0, 0), *[(extra // 2, extra - extra // 2)] * 2, (0, 0)])
         taps = itertools.product(range(len(kernel)), repeat=2)
         return (
-            sum(x[:, i : i + side : stride, j : j + side : stride] @ kernel[i, j] for i, j in taps)
+            sum(x[:, i : i + height : stride, j : j + width : stride] @ kernel[i, j] for i, j in taps)
             + self.w[f"{name}/bias"]
         )
 
     def conv_up(self, name, x, stride):
-        kernel, side = self.w[f"{name}/kernel"], x.shape[1] * stride
-        y = np.zeros([len(x), side + stride, side + stride, kernel.shape[2]])
+        kernel, height, width = self.w[f"{name}/kernel"], x.shape[1] * stride, x.shape[2] * stride
+        y = np.zeros([len(x), height + stride, width + stride, kernel.shape[2]])
         for i, j in itertools.product(range(len(kernel)), repeat=2):
-            y[:, i : i + side : stride, j : j + side : stride] += x @ kernel[i, j].T
-        return y[:, stride // 2 :, stride // 2 :][:, :side, :side] + self.w[f"{name}/bias"]
+            y[:, i : i + height : stride, j : j + width : stride] += x @ kernel[i, j].T
+        return y[:, stride // 2 :, stride // 2 :][:, :height, :width] + self.w[f"{name}/bias"]
 
     def blocks(self, name, x, layers):
         for block in range(1, layers):
@@ -142,20 +154,14 @@ class Vae:
         )
 
     def logits(self, image):
-        n, side, s = len(image), image.shape[1], self.config.stack_factor
-        x = (
-            (image / 127.5 - 1)
-            .reshape(n, side // s, s, side // s, s, -1)
-            .swapaxes(2, 3)
-            .reshape(n, side // s, side // s, -1)
-        )
+        (n, height, width, _), s = image.shape, self.config.stack_factor
+        x = ((image / 127.5 - 1) * shown(image)).reshape(n, height // s, s, width // s, s, -1)
+        x = x.swapaxes(2, 3).reshape(n, height // s, width // s, -1)
         if self.config.block_type == "bottleneck":
             x = self.conv("encoder/stem", x)
             for group, (layers, _, stride) in enumerate(self.config.convblocks):
-                small = x.shape[1] // stride
-                x = self.blocks(
-                    f"encoder/group_{group}", x.reshape(n, small, stride, small, stride, -1).max((2, 4)), layers
-                )
+                windows = x.reshape(n, x.shape[1] // stride, stride, x.shape[2] // stride, stride, -1)
+                x = self.blocks(f"encoder/group_{group}", windows.max((2, 4)), layers)
             return self.conv("encoder/logits", relu(x))
         for group, (layers, _, stride) in enumerate(self.config.convblocks):
             x = self.conv(f"encoder/group_{group}/down", relu(x) if group else x, stride)
@@ -183,13 +189,15 @@ class Vae:
             else:
                 x = self.conv(up, relu(x)) if stride == 1 else self.conv_up(up, relu(x), stride)
         x = self.conv("decoder/pixels", relu(x)) if bottleneck else x
-        n, side, s = len(x), x.shape[1], self.config.stack_factor
-        return x.reshape(n, side, side, s, s, -1).swapaxes(2, 3).reshape(n, side * s, side * s, -1)
+        (n, height, width, _), s = x.shape, self.config.stack_factor
+        return x.reshape(n, height, width, s, s, -1).swapaxes(2, 3).reshape(n, height * s, width * s, -1)
 
     def pixels(self, tokens):
         y = self.outputs(np.eye(self.config.num_tokens)[tokens])[..., : self.config.n_channels]
         laplace = self.config.reconstruction_loss == "logit_laplace"
         x = (1 / (1 + np.exp(-y)) - 0.1) / 0.8 if laplace else (y + 1) / 2
+        if x.shape[-1] == 4:
+            x[x[..., 3] > 15 / 16, 3], x[x[..., 3] < 1 / 16] = 1, 0
         return 255 * x.clip(0, 1)
 
     def loss(self, image, gumbel, temperature):
@@ -206,7 +214,11 @@ class Vae:
         p = np.exp(log_softmax(logits))
         usage = p.mean((0, 1, 2))
         kl = (p * np.log(p * config.num_tokens)).sum((1, 2, 3)).mean() / image[0].size
-        return error.mean() + config.kl_weight * kl + config.usage_weight * (usage * np.log(usage * len(usage))).sum()
+        return (
+            (error * shown(image)).mean()
+            + config.kl_weight * kl
+            + config.usage_weight * (usage * np.log(usage * len(usage))).sum()
+        )
 
 
 def assert_gradients_match_differences(loss, weights, gradients):

@@ -39,15 +39,30 @@ def refusal(*words):
     return result.err
 
 
-def write_source(folder, copies=8):
+def _drawn(image, colour, shape, left, top):
+    draw = ImageDraw.Draw(image)
+    (draw.rectangle if shape == "square" else draw.ellipse)([left, top, left + 11, top + 11], COLOURS[colour])
+    return image
+
+
+def _on_white(colour, shape, copy):
+    return _drawn(Image.new("RGB", (SIZE, SIZE), "white"), colour, shape, 1 + copy % 3, 1 + copy // 3)
+
+
+def sticker(colour, shape, copy):
+    return _drawn(Image.new("RGBA", (24, SIZE)), colour, shape, 5 + copy % 3, 1 + copy // 3)
+
+
+def write_stickers(folder):
+    return write_source(folder, 4, sticker)
+
+
+def write_source(folder, copies=8, picture=_on_white):
     folder.mkdir(parents=True)
     rows = []
     for colour, shape, copy in itertools.product(COLOURS, ["square", "circle"], range(copies)):
-        image, left, top = Image.new("RGB", (SIZE, SIZE), "white"), 1 + copy % 3, 1 + copy // 3
-        draw = ImageDraw.Draw(image)
-        (draw.rectangle if shape == "square" else draw.ellipse)([left, top, left + 11, top + 11], COLOURS[colour])
         rows.append({"image_path": f"{len(rows)}.png", "caption": [f"{colour} {shape}", f"a {colour} {shape}"]})
-        image.save(folder / rows[-1]["image_path"])
+        picture(colour, shape, copy).save(folder / rows[-1]["image_path"])
     (folder / "captions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "captions.jsonl"
 

@@ -27,7 +27,7 @@ ROWS = [
 
 
 def train(run: Path, settings: dict) -> dict:
-    started, kind = time.monotonic(), run.name
+    started, kind = time.monotonic(), "vae" if run.name == "vae" else "dalle"
     commands.run(f"train-{kind}", "--model", f"{kind}_small", "--new", "--yes", settings=settings | {"model_path": run})
     return {"seconds": time.monotonic() - started, "steps": commands.logged(run)[-1]["step"]}
 
@@ -42,7 +42,7 @@ def score(run: Path, seen: list[Emoji], unseen: list[Emoji]) -> dict:
     of_known, of_new = (model.generate([x.caption for x in part], DRAWS, guidance=GUIDANCE) for part in (known, unseen))
     rows = np.linspace(0, len(unseen) - 1, SHOWN).astype(int)
     sheet = contact_sheet([*real[rows], *of_new[rows * DRAWS]], [""] * 2 * SHOWN, SHOWN)
-    run.with_name("samples.png").write_bytes(png_bytes(sheet))
+    run.with_suffix(".png").write_bytes(png_bytes(sheet))
     recalled = skin_tones.shares_right(of_known, known)["right"]
     rebuilt = psnr(model.decode(model.encode(real)), real)
     return skin_tones.shares_right(of_new, unseen) | {"seen": recalled, "psnr_db": rebuilt}
@@ -64,4 +64,4 @@ if __name__ == "__main__":
     out, (seen, unseen) = args.out.absolute() / args.split, skin_tones.seen_and_unseen(args.split)
     stage(out, "dataset", lambda: skin_tones.build_dataset(seen, out / "dataset"))
     print_table({f"Seed {seed}": one_seed(out, seed, seen, unseen) for seed in args.seeds}, ROWS)
-    print(f"\nEach seed's sheet is samples.png, in its folder in {out}.")
+    print(f"\nEach seed's sheet is dalle.png, in its folder in {out}.")

@@ -9,6 +9,7 @@ import shapes
 from shapes import refusal, run
 
 from mesh_dalle.config import memory, sizes
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import load_config
 from mesh_dalle.config.networks.layers import Dimension, image_dims
@@ -46,7 +47,7 @@ def test_an_imported_vqgan_is_sized_as_it_is_built():
     config = harness.vae_config(vqgan=shape, stack_factor=1, convblocks=[[1, 8, 1], [1, 12]])
     with tf.Graph().as_default():
         model = Vae(mesh := mtf.Mesh(mtf.Graph(), "mesh"), config, training=False)
-        model.decode(model.encode(mtf.zeros(mesh, image_dims(dimensions.batch(1), 8, 3), tf.int32)))
+        model.decode(model.encode(mtf.zeros(mesh, image_dims(dimensions.batch(1), Extent(8, 8), 3), tf.int32)))
     built = {variable.name: tuple(variable.shape.to_integer_list) for variable in mesh.graph.all_variables}
     assert sizes.weight_shapes(config) == built
 

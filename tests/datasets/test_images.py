@@ -134,7 +134,7 @@ def png_claiming(side):
 @pytest.mark.parametrize("side", [13_300, 60_000])
 def test_too_many_pixels_are_refused_before_decoding(side):
     with pytest.raises(images.BadImage, match="oversized image"):
-        images.square(png_claiming(side), 8)
+        images.fitted(png_claiming(side), 8)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "tif", "bmp", "avif"])
@@ -199,14 +199,14 @@ AROUND_THE_PIXELS = {
 @pytest.mark.parametrize("flaw", AROUND_THE_PIXELS)
 def test_damage_or_bulk_outside_the_pixels_costs_nothing(flaw):
     clean, flawed = AROUND_THE_PIXELS[flaw]
-    assert (images.square(flawed, 64) == images.square(clean, 64)).all()
+    assert (images.fitted(flawed, 64) == images.fitted(clean, 64)).all()
 
 
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("missing", [8, 30, 200])
 def test_a_jpeg_that_lacks_a_few_pixels_is_not_salvaged(progressive, missing):
     with pytest.raises(images.BadImage, match="truncated"):
-        images.square(encoded("JPEG", progressive=progressive)[:-missing], 64)
+        images.fitted(encoded("JPEG", progressive=progressive)[:-missing], 64)
 
 
 @pytest.mark.parametrize(
@@ -241,4 +241,4 @@ def test_display_p3_in_a_heic_file_without_a_profile_becomes_srgb(tmp_path):
 )
 def test_a_format_that_is_not_read_is_not_called_damaged(content, said):
     with pytest.raises(images.BadImage, match=f"unsupported format: {said}"):
-        images.square(content, 8)
+        images.fitted(content, 8)

@@ -34,3 +34,16 @@ def test_png_bytes_is_lossless():
     pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
     assert (np.asarray(Image.open(io.BytesIO(png_bytes(pixels)))) == pixels).all()
     assert (np.asarray(Image.open(io.BytesIO(png_bytes(pixels[..., :1])))) == pixels[..., 0]).all()
+
+
+def test_what_is_clear_shows_a_chequered_ground():
+    assert len(np.unique(contact_sheet([flat([255, 0, 0, 0])])[8:-8, 8:-8].reshape(-1, 3), axis=0)) == 2
+
+
+def test_every_script_has_its_own_letters_and_hebrew_runs_from_the_right():
+    def label(text):
+        return contact_sheet([flat([255])], [text])[136:, :, 0] < 128
+
+    letters = "猫犬한글ДЖωψकखกขبتאבሀለé🦊🐺"
+    assert len({label(letter).tobytes() for letter in letters}) == len(letters)
+    assert (label("אב") == label("\u202dבא\u202c")).all()

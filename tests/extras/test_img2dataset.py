@@ -53,5 +53,5 @@ def test_the_advised_download_keeps_captions_and_adds_no_border(rows, tmp_path, 
         1: ["number 1"],
     }
     assert "not read" not in capsys.readouterr().err
-    corners = [images.square(example["image"][0], 8)[0, 0].tolist() for example in examples(tmp_path / "out")]
+    corners = [images.fitted(example["image"][0], 8)[0, 0].tolist() for example in examples(tmp_path / "out")]
     assert corners == [[0, 0, 0]] * 2  # our padding, and not img2dataset's white

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import reference_models as reference
 
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.models.ops import attention, dimensions
 from mesh_dalle.models.ops.noise import Noise
 from mesh_dalle.runtime.compat import mtf
@@ -14,7 +15,7 @@ KINDS = ["dense", "row", "column", "conv"]
 
 def attention_program(pattern, size=4, dropout=0.0):
     """The result, and the gradients of its product with `dy`."""
-    shape = [2, 2, pattern.text + pattern.grid**2, size]
+    shape = [2, 2, pattern.text + pattern.grid.area, size]
     rng = np.random.default_rng(0)
     inputs = {name: rng.normal(size=shape).astype(np.float32) for name in ("q", "k", "v", "dy")}
     inputs["noise"] = np.arange(2, dtype=np.int32)
@@ -35,9 +36,9 @@ def attention_program(pattern, size=4, dropout=0.0):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("text", "grid", "kernel"), [(3, 5, 3), (1, 1, 3), (2, 3, 11), (260, 17, 11)])
+@pytest.mark.parametrize(("text", "grid", "kernel"), [(3, "5x4", 3), (1, 1, 3), (2, "2x5", 11), (260, 17, 11)])
 def test_the_tiled_result_equals_a_masked_square(kind, text, grid, kernel):
-    program, inputs = attention_program(attention.Pattern(kind, text, grid, kernel))
+    program, inputs = attention_program(attention.Pattern(kind, text, grid := Extent.of(grid), kernel))
     found, mask = program(inputs), reference.attention_mask(kind, text, grid, kernel)
     qkv = {name: inputs[name].astype(float) for name in "qkv"}
     np.testing.assert_allclose(found["out"], reference.attention(**qkv, mask=mask), atol=1e-5)
@@ -48,9 +49,9 @@ def test_the_tiled_result_equals_a_masked_square(kind, text, grid, kernel):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_through_dropout_match_finite_differences(kind):
-    program, inputs = attention_program(attention.Pattern(kind, 3, 4, 3), dropout=0.3)
+    program, inputs = attention_program(attention.Pattern(kind, 3, Extent(3, 4), 3), dropout=0.3)
     found, rng = program(inputs), np.random.default_rng(1)
-    plain = reference.attention(*(inputs[name] for name in "qkv"), reference.attention_mask(kind, 3, 4, 3))
+    plain = reference.attention(*(inputs[name] for name in "qkv"), reference.attention_mask(kind, 3, Extent(3, 4), 3))
     assert abs(found["out"] - plain).max() > 0.1
     for name in "qkv":
         direction = rng.normal(size=inputs[name].shape)
@@ -60,7 +61,7 @@ def test_gradients_through_dropout_match_finite_differences(kind):
 
 def multiplies(kind):
     """In the matrix products of the graph itself, forward and backward, for one head."""
-    program, _ = attention_program(attention.Pattern(kind, 256, 32, 11), size=64)
+    program, _ = attention_program(attention.Pattern(kind, 256, Extent(32, 32), 11), size=64)
     products = [op for op in program.graph.get_operations() if "MatMul" in op.type]
     return (
         sum(math.prod(op.outputs[0].shape) * op.inputs[0].shape[-2 if op.get_attr("adj_x") else -1] for op in products)

@@ -61,6 +61,7 @@ def test_logits_match_numpy_and_depend_on_no_later_token(kind):
         {"n_layers": 4, "attention": KINDS, "qk_norm": True, "z_loss": 0.01, "recompute_grad": True},
         {"n_layers": 1, "mesh_shape": "data:2,model:2"},
         {"n_layers": 4, "n_heads": 1, "attention": KINDS, "z_loss": 0.01, **harness.ROTARY_AND_FACTORED},
+        {"n_layers": 4, "attention": KINDS, "image_grid": "3x5", "positions": "rotary"},
         {"n_layers": 1, "mesh_shape": "a:2,b:2", "layout": "embed_dim:a,heads:b,vocab_dim:b", "qk_norm": True},
     ],
 )
@@ -133,7 +134,9 @@ def test_the_cached_sampler_matches_the_whole_sequence_with_guidance_and_a_prime
 
 
 def test_the_cached_sampler_turns_its_queries_and_keys_and_draws_a_token_in_two_parts():
-    config = harness.dalle_config(attention=["conv", "column"], n_heads=1, **harness.ROTARY_AND_FACTORED)
+    config = harness.dalle_config(
+        attention=["conv", "column"], n_heads=1, image_grid="5x3", **harness.ROTARY_AND_FACTORED
+    )
     inputs = harness.sampling_inputs(config, guidance=1.0, temperature=0.0)
     program = sampler_program(config, inputs)
     weights, found = program.shake() | {"dalle/output/text": np.zeros([16, 256])}, program(inputs)

@@ -17,11 +17,12 @@ NETWORKS = {
         "convblocks": [[1, 4], [2, 8, 3]],
         "stack_factor": 1,
         "n_channels": 1,
-        "dataset": {"train_path": "unused", "image_size": 12},
+        "dataset": {"train_path": "unused", "image_size": "12x6"},
         "kl_weight": 2,
     },
     "the paper's": {
         "block_type": "bottleneck",
+        "dataset": {"train_path": "unused", "image_size": "8x12"},
         "convblocks": [[2, 16, 1], [2, 32]],
         "reconstruction_loss": "logit_laplace",
         "kl_weight": 6.6,
@@ -29,6 +30,7 @@ NETWORKS = {
         "recompute_grad": True,
     },
     "absolute error": {"reconstruction_loss": "l1"},
+    "transparent": {"n_channels": 4, "reconstruction_loss": "l1"},
     "on two devices": {"mesh_shape": "data:2", "usage_weight": 0.1},
 }
 

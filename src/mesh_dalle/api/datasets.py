@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from mesh_dalle import storage
 from mesh_dalle.config.arguments import Path, Paths, Switch, Texts, listed, public
+from mesh_dalle.config.extent import Spelt
 from mesh_dalle.config.validation import must_be, plain
-from mesh_dalle.datasets.build.settings import RunOptions, Settings, Source, SourceOptions
+from mesh_dalle.datasets.build.settings import RunOptions, Settings, Source, SourceOptions, StoredSize
 from mesh_dalle.errors import UserError
 from mesh_dalle.runs import export_folder
 from mesh_dalle.runs.info import model_folder
@@ -22,7 +23,7 @@ class Dataset:
     """A built dataset. It is taken wherever its folder is."""
 
     folder: str
-    image_size: int
+    image_size: Spelt
     train_images: int
     eval_images: int
     skipped_rows: int
@@ -35,7 +36,7 @@ class Dataset:
 def build_dataset(
     sources: Paths,
     out: Path,
-    image_size: int | None = None,
+    image_size: StoredSize | None = None,
     *,
     eval_source: Paths = (),
     caption_column: Texts = (),

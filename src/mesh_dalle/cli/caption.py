@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from mesh_dalle import storage
 from mesh_dalle.cli import options
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.runtime.console import progress, say, warn
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def _readable(paths: Iterable[str], side: int) -> dict[str, "np.ndarray"]:
     pictures = {}
     for path in paths:
         try:
-            pictures[path] = images.Decoded(storage.read_bytes(path), side).whole(side, images.WHITE)
+            pictures[path] = images.Decoded(storage.read_bytes(path), side).whole(Extent(side, side), images.WHITE)
         except (images.BadImage, FileNotFoundError) as error:
             warn(f"cannot read {path} ({error}).")
     return pictures

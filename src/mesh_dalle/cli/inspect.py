@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from mesh_dalle import storage
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.runtime.console import say, warn
 
 _SHARES = {"min": 0.0, "median": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
         "shards": {split: len(shards) for split, shards in manifest.shards.items()},
         "bytes": sum(shard.bytes for shard in manifest.all_shards),
         "image_size": manifest.image_size,
+        "transparent": manifest.transparent,
         "tokenizer": manifest.tokenizer.model_dump() if manifest.tokenizer else None,
         "captions": found.caption_lengths.total(),
         "caption_tokens": lengths,
@@ -66,11 +68,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    size, tokenizer, lengths = report["image_size"], report["tokenizer"], report["caption_tokens"]
+    size, tokenizer, lengths = Extent.of(report["image_size"]), report["tokenizer"], report["caption_tokens"]
     lines = {
         split: f"{count:,} records, {report['shards'][split]:,} shard(s)" for split, count in report["records"].items()
     }
-    lines["images"] = f"{size}x{size}, {report['bytes'] / 1e6:,.1f} MB"
+    lines["images"] = f"{size}, {'transparent, ' * report['transparent']}{report['bytes'] / 1e6:,.1f} MB"
     lines["captions"] = f"{report['captions']:,}"
     if tokenizer and lengths:
         lines["tokenizer"] = f"{tokenizer['name']}, {tokenizer['vocab_size']:,} ids"

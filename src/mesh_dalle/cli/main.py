@@ -26,6 +26,7 @@ COMMANDS = {
     "encode": "encode a dataset with its VAE ahead of train-dalle",
     "train-dalle": "train the transformer that writes image tokens from text",
     "sample": "draw pictures of prompts",
+    "compare": "draw the same prompts with several models or guidances, on one labelled sheet",
     "evaluate": "measure a run and draw a sheet of its pictures",
     "export": "write a small self-contained folder that samples anywhere",
     "tpu": "create, watch and delete Cloud TPUs, and see a run through preemptions",

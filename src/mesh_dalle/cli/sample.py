@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     Sampling.add_flags(parser)
     add("--prime", metavar="IMAGE", help="keep the top of this image, and draw the rest")
     add("--prime-rows", type=int, metavar="R", help="how many rows of that image's tokens to keep (default: half)")
+    add(
+        "--inpaint", metavar="IMAGE", help="redraw part of this image: where --mask is white, or else where it is clear"
+    )
+    add("--mask", metavar="MASK", help="a black and white image of the same size")
     options.add_overrides(parser, "predict_batch_size=4")
     options.add_devices(parser)
 
@@ -56,13 +60,14 @@ def run(args: argparse.Namespace) -> None:
     engine.processes.check_same({"The number of prompts": len(prompts), **asdict(sampling)})
     export_folder.check_outside(args.run, args.out)
     out = PictureFolder(storage.absolute(args.out), prompts, sampling) if engine.processes.is_first else None
-    model, prime = Model(StoredModel.open(args.run), engine, settings), args.prime or None
+    model = Model(StoredModel.open(args.run), engine, settings)
+    kept = model.keeping(args.prime or None, args.prime_rows, args.inpaint, args.mask)
     if out is None:
-        model.draw(prompts, sampling, prime, args.prime_rows)
+        model.draw(prompts, sampling, kept)
         return
     with stop_requests() as stop, closing(out), progress("Sampling", len(prompts) * sampling.candidates) as advance:
         with suppress(Interrupted):
-            for pictures in model.draw_in_parts(prompts, sampling, prime, args.prime_rows, advance):
+            for pictures in model.draw_in_parts(prompts, sampling, kept, advance):
                 stop.unsaved_work = True
                 out.add(*pictures)
                 stop.unsaved_work = False

@@ -1,4 +1,4 @@
-"""Where the shipped configs and the demo's images are."""
+"""Where the shipped configs, the demo's images and the sheets' font are."""
 
 from pathlib import Path
 
@@ -8,3 +8,4 @@ _ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.paren
 
 CONFIGS = _ROOT / "configs"
 EMOJI_CAPTIONS = _ROOT / "data" / "emoji" / "captions.jsonl"
+FONT = _ROOT / "data" / "font" / "unifont.otf.xz"

@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from typing_extensions import Self
 
+from mesh_dalle.config.extent import Extent, SidesOr0
+
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # JSON reads 1e5 as a float
@@ -25,7 +27,6 @@ Weight = Annotated[float, Field(ge=0)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 
-MAX_IMAGE_SIZE = 4096
 MAX_MIXED = 32  # datasets, each of which shuffles a window of its own in memory
 
 
@@ -41,10 +42,14 @@ class DatasetConfig(Strict):
         {}, max_length=MAX_MIXED, exclude_if=operator.not_
     )
     eval_path: Text | None = None  # Data to evaluate on. Without it, the training dataset's eval split is used.
-    image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] = 0  # The side that the VAE sees. 0 takes the dataset's.
+    image_size: SidesOr0 = 0  # What the VAE sees: a square's side, or `WxH`, up to 4,096. 0 takes the dataset's.
     tfrecords: bool | None = None  # Whether a glob matches TFRecords. Without it, the files' names decide.
     random_crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # Below 1, the least side of a random crop, as a share.
     random_flip: bool = False  # Mirrors half of the images. It is for a VAE only, since it makes captions wrong.
+
+    @property
+    def size(self) -> Extent:
+        return Extent.of(self.image_size)
 
     @property
     def mixed_paths(self) -> dict[str, str | None]:
@@ -73,7 +78,9 @@ class CommonKeys(Strict):
     description: str = ""  # Free text, for your own notes.
     model_path: Text  # The run's folder, which may be on `gs://`. It may not contain `*`, `?`, `[` or a backslash.
     dataset: DatasetConfig
-    n_channels: Annotated[Size, Field(le=3)] = 3  # 1 for grey, or 3 for colour. A transformer takes its VAE's.
+    # 1 for grey, 3 for colour, or 4 with transparency. A transformer takes its VAE's (default: 4 if the dataset is
+    # transparent, and otherwise 3).
+    n_channels: Annotated[Size, Field(le=4)] = 3
     seed: Count = 0  # Decides the first weights, the order of the data and all noise.
     init_from: Text | None = None  # A run, export or checkpoint whose weights a new run starts from.
 
@@ -133,7 +140,7 @@ class CommonKeys(Strict):
     @classmethod
     def _grey_or_colour(cls, channels: int) -> int:
         if channels == 2:
-            raise ValueError("use 1 for grey or 3 for colour")
+            raise ValueError("use 1 for grey, 3 for colour or 4 with transparency")
         return channels
 
     @model_validator(mode="after")
@@ -156,7 +163,8 @@ class CommonKeys(Strict):
         return self.lr_decay_end * 4 // 5 if self.lr_decay == "cooldown" else 0
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """An `n_channels` that was not typed is left for the dataset to decide."""
+        return self.model_dump(mode="json", exclude={"n_channels"} - self.model_fields_set)
 
     def flat(self) -> dict[str, Any]:
         """The values by dotted key."""

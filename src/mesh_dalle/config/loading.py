@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from mesh_dalle.config import bundle
 from mesh_dalle.config.common_keys import DatasetConfig
+from mesh_dalle.config.extent import Spelt
 from mesh_dalle.config.mesh import choose_mesh
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.config.validation import explain, plain
@@ -177,7 +178,7 @@ def replace(config: C, changes: Mapping[str, Any]) -> C:
     return _validate(type(config), changed(config.to_json(), changes), "the config", changes)
 
 
-def fill(config: C, facts: Mapping[str, int], origin: str) -> C:
+def fill(config: C, facts: Mapping[str, Any], origin: str) -> C:
     """Sets the sizes that were left at 0 to what `origin` says, and refuses typed ones that disagree with it."""
     typed = config.flat()
     for key, fact in facts.items():
@@ -186,9 +187,15 @@ def fill(config: C, facts: Mapping[str, int], origin: str) -> C:
     return replace(config, facts)
 
 
+def fit_to_dataset(config: VaeConfig, image_size: Spelt, transparent: bool) -> VaeConfig:
+    """Sets the keys that were left to the dataset."""
+    channels = 4 if transparent and "n_channels" not in config.model_fields_set else config.n_channels
+    return replace(config, {"dataset.image_size": config.dataset.image_size or image_size, "n_channels": channels})
+
+
 def resized_for(config: DalleConfig, vae: VaeConfig) -> VaeConfig:
     """A VAE is all convolutions, so a model that is fine-tuned may use it on larger images than it was trained on."""
-    if config.init_from and config.dataset.image_size > vae.dataset.image_size:
+    if config.init_from and config.dataset.image_size and config.dataset.size.covers(vae.dataset.size):
         return replace(vae, {"dataset.image_size": config.dataset.image_size})
     return vae
 

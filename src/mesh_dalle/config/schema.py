@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from typing_extensions import Self
 
 from mesh_dalle.config.common_keys import CommonKeys, Count, Positive, Rate, Size, Strict, Text, Weight
+from mesh_dalle.config.extent import Extent, SidesOr0, Spelt
 from mesh_dalle.config.vocabularies import fsq_levels, levels_of_parts
 
 AttentionKind = Literal["dense", "row", "column", "conv"]
@@ -131,19 +132,24 @@ class VaeConfig(CommonKeys):
         return len(self.fsq_levels) if self.quantizer == "fsq" else self.num_tokens
 
     @property
-    def image_grid(self) -> int:
-        return self.dataset.image_size // self.downsampling
+    def grid(self) -> Extent:
+        return self.dataset.size.shrunk(self.downsampling)
+
+    @property
+    def image_grid(self) -> Spelt:
+        return self.grid.spelt
 
     @property
     def sequence_length(self) -> int:
-        return self.image_grid**2
+        return self.grid.area
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.dataset.image_size % self.downsampling:
+        if (whole := self.grid.enlarged(self.downsampling)) != self.dataset.size:
             raise ValueError(
                 f"dataset.image_size is {self.dataset.image_size}, but stack_factor and convblocks shrink each side "
-                f"{self.downsampling} times. Use a multiple of {self.downsampling}, or fewer groups."
+                f"{self.downsampling} times. Use a multiple of {self.downsampling}, such as {whole.spelt}, or "
+                "fewer groups."
             )
         if self.quantizer == "fsq" and not self.fsq_levels:
             near = (next(filter(fsq_levels, itertools.count(self.num_tokens, step))) for step in (-1, 1))
@@ -182,7 +188,7 @@ class DalleConfig(CommonKeys):
     text_seq_len: Size = 64  # The most tokens in a caption. Longer captions are cut, and counted in a warning.
     text_vocab_size: Count = 0  # 0 takes the tokenizer's size, with its padding token. Another value is checked.
     image_vocab_size: Count = 0  # 0 takes the VAE's `num_tokens`. Another value is checked against it.
-    image_grid: Count = 0  # The side of the grid of image tokens. 0 takes the VAE's. Another value is checked.
+    image_grid: SidesOr0 = 0  # The grid of image tokens: a side, or `WxH`. 0 takes the VAE's. Another value is checked.
     # One kind of attention, a list of kinds that repeats over the layers, or `paper` for the DALL-E paper's pattern.
     attention: list[AttentionKind] = Field(["dense"], min_length=1)
     conv_kernel: Size = 11  # The side of the window of `conv` attention. It must be odd.
@@ -199,6 +205,8 @@ class DalleConfig(CommonKeys):
     caption_dropout: Rate = 0.1  # The share of captions that are blanked. Guidance and best-of need some.
     caption_noise: Annotated[float, Field(ge=0, le=1)] = 0.0  # The share of captions that get random tokens added.
     token_noise: Annotated[float, Field(ge=0, le=1)] = 0.0  # The most of an image's tokens to read as random codes.
+    # The share of examples that learn to inpaint, by drawing a rectangle of their tokens after all the others.
+    infill: Annotated[float, Field(ge=0, le=1)] = Field(0.0, exclude_if=operator.not_)
     embed_dropout: Rate = 0.0  # The dropout rate of the embeddings.
     attention_dropout: Rate = 0.0  # The dropout rate of the attention weights.
     residual_dropout: Rate = 0.0  # The dropout rate of what each layer adds to the residual stream.
@@ -234,8 +242,12 @@ class DalleConfig(CommonKeys):
         return min(self.text_seq_len, longest_caption or self.text_seq_len)
 
     @property
+    def grid(self) -> Extent:
+        return Extent.of(self.image_grid)
+
+    @property
     def sequence_length(self) -> int:
-        return self.text_seq_len + self.image_grid**2
+        return self.text_seq_len + self.grid.area
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -252,6 +264,8 @@ class DalleConfig(CommonKeys):
             )
         if len(self.attention) > self.n_layers:
             raise ValueError(f"attention lists {len(self.attention)} layers, but n_layers is {self.n_layers}.")
+        if self.infill and set(self.attention) != {"dense"}:
+            raise ValueError("infill reorders the tokens, which only dense attention can follow. Set infill to 0.")
         if self.text_encoder_shape and not self.text_encoder:
             raise ValueError("text_encoder_shape goes with text_encoder. Set both to null, or name the encoder.")
         if self.text_encoder and self.keep_best == "text_loss":

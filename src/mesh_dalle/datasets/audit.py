@@ -51,9 +51,9 @@ class Audit:
                 identity.Identity.unpacked(features[identity.FEATURE][0]),
                 self._manifest.build["recipe"]["fit"],
             )
-            self._lost += known.share_cropped(fit)
-            self._counts["much_cropped"] += known.share_cropped(fit) > identity.MUCH_CROPPED
-            self._counts["enlarged"] += known.is_enlarged(self._manifest.image_size, fit)
+            self._lost += known.share_cropped(self._manifest.size, fit)
+            self._counts["much_cropped"] += known.share_cropped(self._manifest.size, fit) > identity.MUCH_CROPPED
+            self._counts["enlarged"] += known.is_enlarged(self._manifest.size, fit)
         else:
             known = stored_identity(features["image"][0])
         for kind, holds in {
@@ -99,6 +99,8 @@ class Audit:
         }
         most = commonest[0][1] if commonest else 0
         found = report | {"commonest_caption": most if most >= max(_COMMON_COUNT, _COMMON_SHARE * images) else 0}
+        if self._manifest.is_pixel_art:  # which enlarging does not blur
+            found["enlarged"] = 0
         advice = {key: f"{found[key]:,} of {images:,} {text}" for key, text in _ADVICE.items() if found[key]}
         if "leaked" in advice:
             advice["leaked"] = f"{found['leaked']:,} of {self._manifest.records('eval'):,} {_ADVICE['leaked']}"

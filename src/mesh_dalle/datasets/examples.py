@@ -4,7 +4,6 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -16,15 +15,9 @@ class Example(NamedTuple):
     caption: tuple[int, ...]  # its first
     file: bytes
 
-    def pixels(self, size: int) -> np.ndarray:
-        """uint8 [size, size, 3]."""
-        return resized(np.asarray(Image.open(io.BytesIO(self.file)).convert("RGB")), size)
-
-
-def resized(image: np.ndarray, size: int) -> np.ndarray:
-    """In colour."""
-    image = np.ascontiguousarray(image.repeat(3 // image.shape[2], 2))
-    return cv2.resize(image, (size, size), interpolation=cv2.INTER_AREA)
+    def pixels(self) -> np.ndarray:
+        """With 3 channels or 4."""
+        return np.asarray(Image.open(io.BytesIO(self.file)))
 
 
 def examples_of(split: SplitFiles) -> Iterator[Example]:

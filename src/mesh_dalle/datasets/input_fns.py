@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.networks import describe
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.datasets import order
@@ -15,7 +16,7 @@ from mesh_dalle.runtime.compat import tf, tf2
 Features = dict[str, tf.Tensor]
 CAPTION_FEATURES = ("caption", "more_captions", "more_caption_lengths")
 RECORD = "record"  # in a batch to encode: what each image came in, which the devices never see
-_AUTO = tf.data.experimental.AUTOTUNE
+_AT_ONCE = 64  # examples that may be decoded side by side, as far as the host has cores
 # Otherwise tf.data rewrites the source of every function that it maps, which is slow and is not needed here.
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -29,49 +30,69 @@ def _pick(draw: tf.Tensor, choices: tf.Tensor | int) -> tf.Tensor:
     return tf.minimum(tf.cast(draw * tf.cast(choices, tf.float32), tf.int32), choices - 1)
 
 
-def _on_white(png: tf.Tensor) -> tf.Tensor:
-    rgba = tf.cast(tf.io.decode_png(png, 4), tf.float32)
+def _with_channels(image: tf.Tensor, channels: int) -> tf.Tensor:
+    """From 3 or 4 to 3 or 4. What is transparent goes on white."""
+    if image.shape[-1] == channels:
+        return image
+    if channels == 4:
+        return tf.pad(image, [[0, 0], [0, 0], [0, 1]], constant_values=tf.constant(255, tf.uint8))
+    rgba = tf.cast(image, tf.float32)
     return tf.saturate_cast(tf.round(255 + (rgba[..., :3] - 255) * rgba[..., 3:] / 255), tf.uint8)
 
 
-def _decode(split: SplitFiles, item: tf.Tensor) -> tf.Tensor:
+def _decode(split: SplitFiles, item: tf.Tensor, config: VaeConfig) -> tf.Tensor:
     if split.kind == "image_files":
         encoded = tf.io.read_file(item)
     else:
         encoded = tf.io.parse_single_example(item, {"image": tf.io.FixedLenFeature([], tf.string)})["image"]
+    sides = split.manifest.size if split.manifest else (None, None)
 
-    def opaque() -> tf.Tensor:
-        return tf.io.decode_image(encoded, 3, expand_animations=False)
+    def decoded(channels: int) -> tf.Tensor:
+        image = tf.ensure_shape(tf.io.decode_image(encoded, channels, expand_animations=False), [*sides, channels])
+        return _with_channels(image, max(3, config.n_channels))
 
     if split.manifest:
-        return tf.ensure_shape(opaque(), [split.manifest.image_size] * 2 + [3])
-    image = tf.cond(tf.equal(tf.strings.substr(encoded, 1, 3), "PNG"), lambda: _on_white(encoded), opaque)
-    return tf.ensure_shape(image, [None, None, 3])
+        return decoded(4 if split.manifest.transparent else 3)
+    return tf.cond(tf.equal(tf.strings.substr(encoded, 1, 3), "PNG"), partial(decoded, 4), partial(decoded, 3))
 
 
-def _square(image: tf.Tensor, config: VaeConfig, smallest: float = 1.0, draws: tf.Tensor | None = None) -> tf.Tensor:
-    """The central square or, with draws, any square whose side is at least `smallest` of that one's."""
-    size = config.dataset.image_size
-    if draws is not None or image.shape[:2] != (size, size):
-        height, width = tf.unstack(tf.shape(image)[:2])
-        side = tf.minimum(height, width)
-        top, left = (height - side) // 2, (width - side) // 2
+def _resized(image: tf.Tensor, size: Extent, method: str) -> tf.Tensor:
+    x = tf.cast(image, tf.float32)
+    if is_transparent := image.shape[-1] == 4:  # so that the colour under a clear pixel leaves no fringe
+        x = tf.concat([x[..., :3] * x[..., 3:], x[..., 3:]], -1)
+    # Enlarging needs no antialiasing, and the plain kernel is several times as fast.
+    resize = partial(tf2.image.resize, x, size, method)
+    x = tf.cond(tf.shape(x)[0] > size.height, lambda: resize(antialias=True), resize)
+    if is_transparent:
+        x = tf.concat([x[..., :3] / tf.maximum(x[..., 3:], 0.1), x[..., 3:]], -1)
+    return tf.saturate_cast(x + 0.5, tf.uint8)
+
+
+def _cropped(
+    image: tf.Tensor, split: SplitFiles, config: VaeConfig, smallest: float = 1.0, draws: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The largest central part of the VAE's shape or, with draws, any whose sides are `smallest` of its or more."""
+    size = config.dataset.size
+    if draws is not None or image.shape[:2] != size:
+        all_rows, all_columns = tf.unstack(tf.shape(image)[:2])
+        height = tf.clip_by_value(all_columns * size.height // size.width, 1, all_rows)
         if draws is not None:
-            side -= _pick(draws[0], tf.cast(tf.cast(side, tf.float32) * (1 - smallest), tf.int32) + 1)
-            top, left = _pick(draws[1], height - side + 1), _pick(draws[2], width - side + 1)
-        crop = image[top : top + side, left : left + side]
-        # Enlarging needs no antialiasing, and the plain kernel is several times as fast.
-        resize = partial(tf2.image.resize, crop, [size, size])
-        image = tf.saturate_cast(tf.cond(side > size, lambda: resize(antialias=True), resize) + 0.5, tf.uint8)
+            height -= _pick(draws[0], tf.cast(tf.cast(height, tf.float32) * (1 - smallest), tf.int32) + 1)
+        width = tf.clip_by_value(height * size.width // size.height, 1, all_columns)
+        top, left = (all_rows - height) // 2, (all_columns - width) // 2
+        if draws is not None:
+            top, left = _pick(draws[1], all_rows - height + 1), _pick(draws[2], all_columns - width + 1)
+        method = "nearest" if split.manifest and split.manifest.is_pixel_art else "bilinear"
+        image = _resized(image[top : top + height, left : left + width], size, method)
     if config.n_channels == 1:
         luma = tf.tensordot(tf.cast(image, tf.float32), [[0.299], [0.587], [0.114]], 1)
         image = tf.saturate_cast(luma + 0.5, tf.uint8)
-    return tf.ensure_shape(image, [size, size, config.n_channels])
+    return tf.ensure_shape(image, [*size, config.n_channels])
 
 
 def _image_example(config: VaeConfig, split: SplitFiles, item: tf.Tensor, draws: tf.Tensor | None) -> Features:
     smallest = config.dataset.random_crop
-    image = _square(_decode(split, item), config, smallest, draws if smallest < 1 else None)
+    image = _cropped(_decode(split, item, config), split, config, smallest, draws if smallest < 1 else None)
     if draws is not None and config.dataset.random_flip:
         image = tf.cond(draws[3] < 0.5, lambda: tf.reverse(image, [1]), lambda: image)
     return {"image": image}
@@ -80,7 +101,7 @@ def _image_example(config: VaeConfig, split: SplitFiles, item: tf.Tensor, draws:
 def _token_example(config: DalleConfig, record: tf.Tensor, draws: tf.Tensor | None) -> Features:
     """One caption and one crop: drawn, or else the first of each."""
     lists = {name: tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True) for name in CAPTION_FEATURES}
-    crops = tf.io.FixedLenFeature([config.crops_per_image, config.image_grid**2], tf.int64)
+    crops = tf.io.FixedLenFeature([config.crops_per_image, config.grid.area], tf.int64)
     parsed = tf.io.parse_single_example(record, lists | {"tokens": crops})
     caption, tokens = parsed["caption"], parsed["tokens"][0]
     if draws is not None:
@@ -100,6 +121,7 @@ def _example_reader(config: Config, split: SplitFiles) -> Callable[[tf.Tensor, t
 def _ahead(batches: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.threading.max_intra_op_parallelism = 1  # examples are decoded side by side instead
+    options.autotune.enabled = False  # its thread may sleep through the dataset's close, which then waits up to a minute
     return batches.prefetch(2).with_options(options)
 
 
@@ -146,7 +168,7 @@ def training_batches(
         records = order.mixed(data.for_training, _weights(config), config.seed, first_step * size)
     else:
         records = order.shuffled(data.train, config.seed, first_step * size)
-    examples = _only_rows(records, size, rows).map(read, _AUTO)
+    examples = _only_rows(records, size, rows).map(read, _AT_ONCE)
     return _ahead(examples.batch(len(rows) if rows else size, drop_remainder=True))
 
 
@@ -173,7 +195,7 @@ def evaluation_batches(
     config: Config, split: SplitFiles, batch_size: int, rows: Sequence[int] | None = None
 ) -> tf.data.Dataset:
     read, records = _example_reader(config, split), _only_rows(order.in_sequence(split).enumerate(), batch_size, rows)
-    batches = _padded_batches(records.map(lambda _, item: read(item, None), _AUTO), len(rows) if rows else batch_size)
+    batches = _padded_batches(records.map(lambda _, item: read(item, None), _AT_ONCE), len(rows) if rows else batch_size)
     if rows is None:
         return batches
     # The last batch may hold none of these rows, and every host must run it all the same.
@@ -191,9 +213,14 @@ def encoding_batches(
         return tf.data.TFRecordDataset(path).enumerate(shard * 2**32)
 
     def crops(position: tf.Tensor, record: tf.Tensor) -> Features:
-        image, smallest = _decode(split, record), config.dataset.random_crop
-        others = [_square(image, vae, smallest, _draws(crop, position)) for crop in range(1, config.crops_per_image)]
-        return {"image": tf.stack([_square(image, vae), *others]), RECORD: tf.stack([record, *[""] * len(others)])}
+        image, smallest = _decode(split, record, vae), config.dataset.random_crop
+        others = [
+            _cropped(image, split, vae, smallest, _draws(crop, position)) for crop in range(1, config.crops_per_image)
+        ]
+        return {
+            "image": tf.stack([_cropped(image, split, vae), *others]),
+            RECORD: tf.stack([record, *[""] * len(others)]),
+        }
 
     files = tf.data.Dataset.from_tensor_slices((tf.constant(shards, tf.int64), [split.files[i].path for i in shards]))
-    return _padded_batches(files.flat_map(numbered).map(crops, _AUTO).unbatch(), batch_size)
+    return _padded_batches(files.flat_map(numbered).map(crops, _AT_ONCE).unbatch(), batch_size)

@@ -85,7 +85,9 @@ def _examples(folder: str, shards: list[Shard], numbers: set[int]) -> Iterator[t
 def _pixels(features: dict[str, Any]) -> np.ndarray:
     """Empty if the image does not decode."""
     pixels = cv2.imdecode(np.frombuffer(features["image"][0], np.uint8), cv2.IMREAD_UNCHANGED)
-    return np.empty(0) if pixels is None or pixels.shape[2:] != (3,) else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    if pixels is None or pixels.ndim < 3:
+        return np.empty(0)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
 
 
 def _verify_shard(path: str, shard: Shard, found: Inspection, audit: Audit, advance: Callable[[int], None]) -> None:
@@ -107,11 +109,11 @@ def _verify_shard(path: str, shard: Shard, found: Inspection, audit: Audit, adva
 
 
 def _verify_record(features: dict[str, Any], found: Inspection, audit: Audit) -> None:
-    size = found.manifest.image_size
+    size, mode = found.manifest.size, "RGBA" if found.manifest.transparent else "RGB"
     if not any(features.get("image", [])) or "caption" not in features:
         raise ValueError("it lacks an image or a caption")
-    if (pixels := _pixels(features)).shape != (size, size, 3):
-        raise ValueError(f"its image is not {size}x{size} RGB")
+    if (pixels := _pixels(features)).shape != (*size, len(mode)):
+        raise ValueError(f"its image is not {size} {mode}")
     if sum(features.get("more_caption_lengths", [])) != len(features.get("more_captions", [])):
         raise ValueError("its captions do not add up to their lengths")
     captions = list(records.caption_ids(features))

@@ -1,13 +1,15 @@
 """`manifest.json`: what a finished dataset or token cache holds. It is written last, so it also marks the end."""
 
+import operator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from mesh_dalle import storage
+from mesh_dalle.config.extent import Extent, Sides
 from mesh_dalle.errors import Damaged, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # 2 is for pictures that are not square, or transparent, or resampled by their nearest pixel
 FILE_NAME = "manifest.json"
 REBUILD = "run its build-dataset command again with --overwrite"
 
@@ -28,13 +30,22 @@ class TokenizerInfo(BaseModel):
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     kind: Literal["images", "tokens"] = "images"
-    image_size: int
+    image_size: Sides
+    transparent: bool = Field(False, exclude_if=operator.not_)
     tokenizer: TokenizerInfo | None  # None for images without captions
     shards: dict[Split, list[Shard]]
     vae_fingerprint: str | None = None  # of the tokens, in a token cache or among images that a model drew
     build: dict[str, Any] = {}  # settings and counts
+
+    @property
+    def size(self) -> Extent:
+        return Extent.of(self.image_size)
+
+    @property
+    def is_pixel_art(self) -> bool:
+        return bool(self.build.get("recipe", {}).get("resample") == "nearest")
 
     @property
     def all_shards(self) -> list[Shard]:
@@ -49,7 +60,8 @@ class Manifest(BaseModel):
         return sum(shard.records for shard in self.shards.get(split, []))
 
     def write(self, folder: str) -> None:
-        storage.write_json(storage.join(folder, FILE_NAME), self.model_dump())
+        version = 2 if self.transparent or self.is_pixel_art or not self.size.is_square else 1
+        storage.write_json(storage.join(folder, FILE_NAME), self.model_dump() | {"format_version": version})
 
 
 def read_manifest(folder: str) -> Manifest | None:
@@ -62,7 +74,7 @@ def read_manifest(folder: str) -> Manifest | None:
         raise Damaged(f"{path} is damaged ({error.__cause__}). Copy it again, or {REBUILD}.") from error
     if not isinstance(content, dict) or "format_version" not in content:
         return None  # another tool's file of the same name
-    if content["format_version"] != FORMAT_VERSION:
+    if content["format_version"] not in FORMAT_VERSIONS:
         raise UserError(f"{path} has format version {content['format_version']}. Upgrade mesh-dalle to read it.")
     try:
         return Manifest.model_validate(content)

@@ -35,11 +35,15 @@ def _noise_keys(texts: list[list[int]], sampling: Sampling) -> np.ndarray:
 
 
 def sampler_features(
-    config: DalleConfig, tokenizer: Tokenizer, prompts: Sequence[str], sampling: Sampling, top: np.ndarray | None = None
+    config: DalleConfig,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    sampling: Sampling,
+    given: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """A row for each candidate, a prompt's together. `top` is the first rows of the grid, which every one keeps."""
+    """A row for each candidate, a prompt's together. Each keeps the tokens that the grid `given` has."""
     *texts, contrast = _ids(tokenizer, [*prompts, sampling.negative_prompt], config.text_seq_len)
-    return features_of_ids(config, texts, sampling, top, contrast)
+    return features_of_ids(config, texts, sampling, given, contrast)
 
 
 def padded(config: DalleConfig, ids: Sequence[int]) -> list[int]:
@@ -50,18 +54,15 @@ def features_of_ids(
     config: DalleConfig,
     captions: Sequence[Sequence[int]],
     sampling: Sampling,
-    top: np.ndarray | None = None,
+    given: np.ndarray | None = None,
     negative: Sequence[int] = (),
 ) -> dict[str, np.ndarray]:
     *texts, contrast = (padded(config, ids) for ids in (*captions, negative))
-    count, grid = len(texts) * sampling.candidates, config.image_grid
-    given = np.full([grid, grid], NOT_GIVEN, np.int32)
-    if top is not None:
-        given[: len(top)] = top
+    count, cells = len(texts) * sampling.candidates, config.grid.area
     features = {
         "text": np.repeat(np.array(texts, np.int32), sampling.candidates, 0),
         "contrast": np.broadcast_to(np.array(contrast, np.int32), [count, len(contrast)]),
-        "given": np.broadcast_to(given.ravel(), [count, grid * grid]),
+        "given": np.broadcast_to(np.array(NOT_GIVEN if given is None else given.ravel(), np.int32), [count, cells]),
         "noise": _noise_keys(texts, sampling),
     }
     for name in CONTROLS:

@@ -171,10 +171,13 @@ def _from_glob(name: Split, pattern: str, tfrecords: bool | None, known: Mapping
             raise UserError(f"{folder} is an unfinished dataset. Run its build-dataset command again to finish it.")
     if not any(manifests.values()):
         return _foreign_records(name, paths, known)
-    if len({x and (x.image_size, x.tokenizer and x.tokenizer.fingerprint) for x in manifests.values()}) > 1:
+    if (
+        len({x and (x.image_size, x.transparent, x.tokenizer and x.tokenizer.fingerprint) for x in manifests.values()})
+        > 1
+    ):
         raise UserError(
-            f"dataset.{name}_path matches datasets that differ in tokenizer or image size. To merge them, give their "
-            "folders to `mesh-dalle build-dataset`."
+            f"dataset.{name}_path matches datasets that differ in tokenizer, image size or transparency. To merge "
+            "them, give their folders to `mesh-dalle build-dataset`."
         )
 
     files = []

@@ -21,7 +21,7 @@ class Pictures(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    tokens: np.ndarray  # [pictures, grid, grid]
+    tokens: np.ndarray  # [pictures, rows, columns]
     scores: np.ndarray  # [pictures]
 
 
@@ -36,16 +36,16 @@ def draw_tokens(
     transformer: Runner,
     prompts: Sequence[str],
     sampling: Sampling,
-    top: np.ndarray | None = None,
+    given: np.ndarray | None = None,
     advance: Progress = lambda _: None,
 ) -> Iterator[Drawn]:
     """Every candidate, a prompt's together, in parts as they are finished."""
     config = model.config
-    features = sampler_features(config, model.tokenizer, prompts, sampling, top)
+    features = sampler_features(config, model.tokenizer, prompts, sampling, given)
     task: Task = "sample_in_two_passes" if sampling.needs_second_pass else "sample"
     for part in transformer.predict_in_parts(task, features):
         advance(len(part["score"]))
-        yield Drawn(part["tokens"].reshape(-1, config.image_grid, config.image_grid), part["score"])
+        yield Drawn(part["tokens"].reshape(-1, *config.grid), part["score"])
 
 
 def _in_whole_groups(parts: Iterable[Drawn], group: int) -> Iterator[Drawn]:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from mesh_dalle import storage
 from mesh_dalle.config.quality import FEATURE_JUDGE, PROMPT_JUDGE
+from mesh_dalle.datasets.pixels import in_colour
 from mesh_dalle.engines.interface import Progress
 from mesh_dalle.errors import UserError
 from mesh_dalle.runtime import stack
@@ -75,10 +76,10 @@ class FeatureJudge:
         return pooled.flatten(1).cpu().numpy()
 
     def features(self, images: np.ndarray) -> np.ndarray:
-        """[N, features] of uint8 [N, height, width, 1 or 3]."""
+        """[N, features] of uint8 [N, height, width, channels]. What is transparent is seen on white."""
         method, parts = getattr(self._model, "get_image_features", self._model), []
         for start in range(0, len(images), _BATCH):
-            pictures = [Image.fromarray(x.repeat(3 // x.shape[2], 2)) for x in images[start : start + _BATCH]]
+            pictures = [Image.fromarray(in_colour(x)) for x in images[start : start + _BATCH]]
             parts.append(self._run(method, self._processor(pictures, return_tensors="pt")))
         return np.concatenate(parts)
 

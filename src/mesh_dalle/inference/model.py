@@ -18,10 +18,11 @@ from mesh_dalle.datasets.sheets import save_if_possible
 from mesh_dalle.engines import choice
 from mesh_dalle.engines.interface import Engine, Progress
 from mesh_dalle.errors import UserError
-from mesh_dalle.inference import arrays, drawing, evaluation
+from mesh_dalle.inference import arrays, drawing, editing, evaluation
 from mesh_dalle.inference import portable as portable_export
 from mesh_dalle.inference.arrays import Picture
 from mesh_dalle.inference.drawing import Pictures
+from mesh_dalle.inference.editing import Kept
 from mesh_dalle.inference.judges import PromptJudge
 from mesh_dalle.runs import export_folder, exporting
 from mesh_dalle.runs.stored_model import StoredDalle, StoredModel
@@ -39,18 +40,19 @@ class Model:
         self._engine, self._settings, self._judges = engine, settings, dict[str, PromptJudge]()
         self.step = source.step
         self.image_size, self.channels = vae.dataset.image_size, vae.n_channels
+        self.height, self.width = vae.dataset.size
         self.grid, self.codes = vae.image_grid, vae.num_tokens
 
     @public()
     def encode(self, images: SkipValidation[Picture | Sequence[Picture]]) -> np.ndarray:
-        """int32 [N, grid, grid], from paths or PIL images of any size, or uint8 [N, size, size, channels]."""
+        """int32 [N, rows, columns], from paths or PIL images of any size, or uint8 [N, height, width, channels]."""
         pixels = arrays.pixels("images", images, self._source)
         return self._vae.predict("encode", {"image": pixels})["tokens"]
 
     @public()
     def decode(self, tokens: SkipValidation[np.ndarray]) -> np.ndarray:
         """The other way."""
-        tokens = arrays.integers("tokens", tokens, [self.grid, self.grid], self.codes)
+        tokens = arrays.integers("tokens", tokens, [*self._source.vae.config.grid], self.codes)
         return self._vae.decode(tokens.astype(np.int32))
 
     @public(*(field.name for field in fields(Sampling) if field.name != "n"))
@@ -61,53 +63,61 @@ class Model:
         *,
         prime: SkipValidation[Picture | None] = None,
         prime_rows: Count | None = None,
+        inpaint: SkipValidation[Picture | None] = None,
+        mask: SkipValidation[Picture | None] = None,
         **sampling: Any,
     ) -> np.ndarray:
-        """uint8 [prompts x n, image_size, image_size, channels], a prompt's pictures together.
+        """uint8 [prompts x n, height, width, channels], a prompt's pictures together.
 
         `sampling` takes seed, guidance, plausibility, negative_prompt, temperature, top_k, top_p, best_of and rerank.
         `prime` is one image whose first `prime_rows` rows of tokens, half of them by default, every picture keeps.
+        `inpaint` is one image to redraw where `mask` is white or, with no mask, where it is transparent.
         """
         if not (texts := listed(prompts)):
             raise UserError("prompts is empty, but must be one text or more.")
-        return self.draw(texts, Sampling(n, **sampling), prime, prime_rows).images
+        return self.draw(texts, Sampling(n, **sampling), self.keeping(prime, prime_rows, inpaint, mask)).images
 
-    def draw(
-        self,
-        prompts: Sequence[str],
-        sampling: Sampling,
-        prime: Picture | None = None,
-        prime_rows: int | None = None,
-    ) -> Pictures:
-        """`generate`, with the scores that `best_of` and `rerank` rank by."""
-        parts = self.draw_in_parts(prompts, sampling, prime, prime_rows)
-        return Pictures(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def draw_in_parts(
-        self,
-        prompts: Sequence[str],
-        sampling: Sampling,
-        prime: Picture | None = None,
-        prime_rows: int | None = None,
-        advance: Progress = lambda _: None,
-    ) -> Iterator[Pictures]:
+    @property
+    def _dalle(self) -> StoredDalle:
         if not isinstance(self._source, StoredDalle):
             raise UserError(f"{self._source.folder} is a VAE, which knows no text. Give a DALL-E run or export.")
-        if prime_rows is not None and (prime is None or not 0 < prime_rows <= self.grid):
-            raise UserError(f"prime_rows needs an image to prime with, and must lie from 1 to {self.grid}.")
-        top = None
+        return self._source
+
+    def keeping(
+        self, prime: Picture | None, prime_rows: int | None, inpaint: Picture | None, mask: Picture | None
+    ) -> Kept | None:
+        """What `draw` needs of those arguments of `generate`."""
+        if prime is None and prime_rows is not None:
+            raise UserError("prime_rows needs an image to prime with.")
+        if inpaint is None and mask is not None:
+            raise UserError("A mask needs an image to inpaint.")
+        if inpaint is None:
+            return None if prime is None else editing.primed(self._dalle, self.encode, prime, prime_rows)
         if prime is not None:
-            pixels = arrays.pixels("prime", [prime], self._source)
-            top = self.encode(pixels)[0, : prime_rows or self.grid // 2]
+            raise UserError("prime and inpaint each say what to keep. Leave one out.")
+        return editing.masked(self._dalle, self.encode, inpaint, mask)
+
+    def draw(self, prompts: Sequence[str], sampling: Sampling, kept: Kept | None = None) -> Pictures:
+        """`generate`, with the scores that `best_of` and `rerank` rank by."""
+        return Pictures(*map(np.concatenate, zip(*self.draw_in_parts(prompts, sampling, kept), strict=True)))
+
+    def draw_in_parts(
+        self, prompts: Sequence[str], sampling: Sampling, kept: Kept | None = None, advance: Progress = lambda _: None
+    ) -> Iterator[Pictures]:
+        def decode(tokens: np.ndarray) -> np.ndarray:
+            return kept.pasted_on(self.decode(tokens)) if kept else self.decode(tokens)
+
         sampling.check_count(len(prompts))
-        drawing.warn_of_prompts(self._source, prompts, sampling)
+        drawing.warn_of_prompts(self._dalle, prompts, sampling)
         if sampling.rerank and sampling.rerank not in self._judges:
             self._judges = {sampling.rerank: PromptJudge(sampling.rerank, self._engine.gpus)}
         match = self._judges[sampling.rerank].match if sampling.rerank else None
-        parts = drawing.draw_tokens(self._source, self._runner, prompts, sampling, top, advance)
+        parts = drawing.draw_tokens(
+            self._dalle, self._runner, prompts, sampling, kept.tokens if kept else None, advance
+        )
         if sampling.is_ranked:
-            return drawing.best_pictures(parts, prompts, sampling, self.decode, match)
-        return (Pictures(self.decode(tokens), scores) for tokens, scores in parts)
+            return drawing.best_pictures(parts, prompts, sampling, decode, match)
+        return (Pictures(decode(tokens), scores) for tokens, scores in parts)
 
     @public()
     def evaluate(

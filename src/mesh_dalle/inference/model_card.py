@@ -18,7 +18,7 @@ _INSTALL = "On Python 3.12 or later, with neither TensorFlow nor mesh-dalle:"
 _USE_OF_A_VAE = """from pathlib import Path
 from sample import run
 
-tokens = run(Path("."), "encode", image=pixels)["tokens"]  # from uint8 [size, size, channels]
+tokens = run(Path("."), "encode", image=pixels)["tokens"]  # from uint8 [height, width, channels]
 again = run(Path("."), "decode", tokens=tokens)["image"]"""
 
 
@@ -52,9 +52,9 @@ def _config(model: StoredModel) -> str:
 
 def _facts(model: StoredModel) -> str:
     vae, weights = model.vae.config, sum(map(math.prod, model.checkpoint.weight_shapes().values()))
-    size, grid = vae.dataset.image_size, vae.image_grid
+    size, grid = vae.dataset.size, vae.grid
     return (
-        f"{size}x{size} pixels as {grid}x{grid} tokens, of {vae.num_tokens:,} codes. "
+        f"{size} pixels as {grid} tokens, of {vae.num_tokens:,} codes. "
         f"It has {weights:,} weights, from step {model.step:,} of its training with mesh-dalle."
     )
 

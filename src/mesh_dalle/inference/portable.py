@@ -32,10 +32,10 @@ def _own_prompts(model: StoredDalle) -> list[str]:
 
 
 def _vae_programs(config: VaeConfig) -> dict[str, bytes]:
-    size, grid = config.dataset.image_size, config.image_grid
+    size, grid = config.dataset.size, config.grid
     examples: dict[Task, Arrays] = {
-        "encode": {"image": np.zeros([1, size, size, config.n_channels], np.uint8)},
-        "decode": {"tokens": np.zeros([1, grid, grid], np.int32)},
+        "encode": {"image": np.zeros([1, *size, config.n_channels], np.uint8)},
+        "decode": {"tokens": np.zeros([1, *grid], np.int32)},
     }
     return choice.jax_exporter().program_files(config, examples)
 

@@ -13,6 +13,7 @@ from PIL import Image
 from mesh_dalle.config.quality import TRUSTED_SAMPLES, Quality
 from mesh_dalle.config.schema import VaeConfig
 from mesh_dalle.datasets import damage, input_fns
+from mesh_dalle.datasets.pixels import in_colour
 from mesh_dalle.datasets.splits import SplitFiles
 from mesh_dalle.datasets.tokenizer import Tokenizer
 from mesh_dalle.engines import host
@@ -45,7 +46,8 @@ class _Seen(NamedTuple):
 
 
 def _thumbnails(images: np.ndarray) -> np.ndarray:
-    if images.shape[1] > _THUMBNAIL:
+    images = in_colour(images) if images.shape[3] == 4 else images
+    if max(images.shape[1:3]) > _THUMBNAIL:
         pictures = (Image.fromarray(x[..., 0] if x.shape[2] == 1 else x) for x in images)
         images = np.stack([np.asarray(x.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)) for x in pictures])
     return images.reshape(len(images), -1)

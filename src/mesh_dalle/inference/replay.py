@@ -11,6 +11,7 @@ from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.datasets import records
 from mesh_dalle.datasets.build import images, vocabulary
 from mesh_dalle.datasets.manifest import Manifest
+from mesh_dalle.datasets.pixels import in_colour
 from mesh_dalle.datasets.prompts import features_of_ids, padded
 from mesh_dalle.datasets.tokenizer import HIDDEN, Tokenizer
 from mesh_dalle.engines.interface import Engine, Runner
@@ -73,10 +74,10 @@ def write(model: StoredDalle, tokenizer: Tokenizer, engine: Engine, count: int, 
         captions = [written[number % len(written)] for number in np.random.default_rng(0).permutation(count)]
         payloads: list[bytes] = []
         for part in runner.predict_in_parts("sample", features_of_ids(config, captions, Sampling())):
-            pictures = vae.decode(part["tokens"].reshape(-1, config.image_grid, config.image_grid))
+            pictures = vae.decode(part["tokens"].reshape(-1, *config.grid))
             for tokens, picture in zip(part["tokens"], pictures, strict=True):
                 caption = _in_new_words(captions[len(payloads)], model.tokenizer, tokenizer)
-                image = images.encode(picture.repeat(3 // picture.shape[2], 2), "png")
+                image = images.encode(picture if config.n_channels == 4 else in_colour(picture), "png")
                 payloads.append(records.encode_example({"image": image, "caption": caption, "tokens": tokens.tolist()}))
             advance(len(pictures))
     shards = [
@@ -85,6 +86,7 @@ def write(model: StoredDalle, tokenizer: Tokenizer, engine: Engine, count: int, 
     ]
     Manifest(
         image_size=model.vae.config.dataset.image_size,
+        transparent=config.n_channels == 4,
         tokenizer=vocabulary.save(folder, "replay", tokenizer),
         shards={"train": shards, "eval": []},
         vae_fingerprint=model.vae.fingerprint,

@@ -1,13 +1,16 @@
 """What a model's pictures are worth, in plain words. It compares pixels, and so needs no pretrained judge."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.sampling import Sampling
-from mesh_dalle.datasets.examples import Example, examples_of, resized
+from mesh_dalle.datasets.examples import Example, examples_of
+from mesh_dalle.datasets.pixels import in_colour, premultiplied, resized
 from mesh_dalle.datasets.prompts import features_of_ids
 from mesh_dalle.datasets.sheets import paired_sheet
 from mesh_dalle.datasets.splits import SplitFiles
@@ -20,7 +23,7 @@ from mesh_dalle.training import assessment
 GUIDANCE = 2
 ON_A_SHEET, JUDGED = 24, 64
 POOR, SOFT, SHARP = 20, 24, 29  # dB
-_SEARCHED, _PART, _THUMBNAIL = 60_000, 2000, 32
+_SEARCHED, _PART, _THUMBNAIL = 60_000, 2000, Extent(32, 32)
 _COPY = 1 / 3  # of the distance between neighbouring training pictures
 
 
@@ -39,7 +42,7 @@ class Rebuilt(NamedTuple):
     @property
     def psnr(self) -> np.ndarray:
         """Of each, in dB."""
-        errors = np.square(self.real.astype(np.float32) - self.made).mean((1, 2, 3))
+        errors = np.square(premultiplied(self.real) - premultiplied(self.made)).mean((1, 2, 3))
         return 10 * np.log10(255**2 / np.maximum(errors, 0.1))
 
     def sheet(self, *, worst_first: bool = False) -> np.ndarray:
@@ -57,7 +60,7 @@ class Drawings(NamedTuple):
     @classmethod
     def of(cls, model: StoredDalle, engine: Engine, splits: list[SplitFiles], count: int) -> list["Drawings"]:
         firsts = [{x.caption: x for x in islice(examples_of(split), 8 * count)}.values() for split in splits]
-        chosen, grid = [list(islice(cycle(each), count)) for each in firsts], model.config.image_grid
+        chosen, grid = [list(islice(cycle(each), count)) for each in firsts], model.config.grid
         features = features_of_ids(
             model.config, [x.caption for each in chosen for x in each], Sampling(guidance=GUIDANCE)
         )
@@ -66,13 +69,17 @@ class Drawings(NamedTuple):
             closing(engine.runner(job, model.checkpoint)) as runner,
             closing(assessment.vae_runner(model, engine)) as vae,
         ):
-            made = vae.decode(runner.predict("sample_in_two_passes", features)["tokens"].reshape(-1, grid, grid))
+            made = vae.decode(runner.predict("sample_in_two_passes", features)["tokens"].reshape(-1, *grid))
         return [cls(*each) for each in zip(splits, chosen, np.split(made, len(splits)), strict=True)]
 
     def sheet(self, tokenizer: Tokenizer) -> np.ndarray:
         shown = self.examples[:ON_A_SHEET]
-        real = [example.pixels(self.made.shape[1]) for example in shown]
+        real = [resized(example.pixels(), Extent(*self.made.shape[1:3])) for example in shown]
         return paired_sheet(real, self.made[:ON_A_SHEET], [tokenizer.decode(example.caption) for example in shown])
+
+
+def _thumbnails(pictures: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array([resized(in_colour(x), _THUMBNAIL).ravel() for x in pictures], np.float32)
 
 
 class Likeness(NamedTuple):
@@ -83,14 +90,11 @@ class Likeness(NamedTuple):
     @classmethod
     def of(cls, drawings: Drawings) -> "Likeness":
         count, numbers = len(drawings.made), dict[tuple[int, ...], int]()
-        pictures = [resized(x, _THUMBNAIL) for x in drawings.made] + [x.pixels(_THUMBNAIL) for x in drawings.examples]
-        ours, searched = (
-            np.reshape(pictures, [2 * count, -1]).astype(np.float32),
-            islice(examples_of(drawings.split), _SEARCHED),
-        )
+        ours = _thumbnails([*drawings.made, *(x.pixels() for x in drawings.examples)])
+        searched = islice(examples_of(drawings.split), _SEARCHED)
         parts, captions = [], []
         while part := list(islice(searched, _PART)):
-            theirs = np.reshape([x.pixels(_THUMBNAIL) for x in part], [len(part), -1]).astype(np.float32)
+            theirs = _thumbnails(x.pixels() for x in part)
             squares = np.square(ours).sum(1) - 2 * theirs @ ours.T + np.square(theirs).sum(1)[:, None]
             parts.append(np.sqrt(squares.clip(0) / ours.shape[1]))
             captions += [numbers.setdefault(x.caption, len(numbers)) for x in part]

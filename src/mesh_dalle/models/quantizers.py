@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mesh_dalle.config.networks.layers import image_dims, size_of
 from mesh_dalle.config.networks.vae import VaeLayers
-from mesh_dalle.models.ops import convolution, kernels, layers, noise
+from mesh_dalle.models.ops import kernels, layers, noise
 from mesh_dalle.models.ops.kernels import Batch
 from mesh_dalle.models.ops.noise import Noise
 from mesh_dalle.runtime.compat import mtf, tf
@@ -73,7 +74,7 @@ def closeness(x: mtf.Tensor, codebook: mtf.Tensor) -> mtf.Tensor:
         products = exact_products(layers.matrix(tf.cast(x, tf.float32)), codebook)
         return tf.reshape(2 * products - tf.reduce_sum(tf.square(codebook), 1), [*x.shape[:3], -1])
 
-    dims = convolution.image_dims(x.shape[0], x.shape[1].size, codebook.shape[0].size)
+    dims = image_dims(x.shape[0], size_of(x), codebook.shape[0].size)
     return kernels.apply(closeness, [x, codebook], dims, tf.float32)
 
 
@@ -149,7 +150,7 @@ class Fsq:
         def split_digits(tokens: tf.Tensor) -> tf.Tensor:
             return self._centred(tf.cast(tokens[..., None] // self._place_values % self.levels, tf.float32))
 
-        dims = convolution.image_dims(tokens.shape[0], tokens.shape[1].size, len(self.levels))
+        dims = image_dims(tokens.shape[0], size_of(tokens), len(self.levels))
         return self.model.from_codes(kernels.apply(split_digits, [tokens], dims, self.dtype))
 
     def relaxed(self, latents: mtf.Tensor, batch: Batch) -> mtf.Tensor:

@@ -5,6 +5,7 @@ from functools import partial, update_wrapper
 from typing import NamedTuple
 
 from mesh_dalle.config.sampling import CONTROLS, NOT_GIVEN
+from mesh_dalle.models import infill
 from mesh_dalle.models.ops import cache, dimensions, kernels, noise, output
 from mesh_dalle.models.ops.dimensions import length
 from mesh_dalle.models.ops.kernels import Batch
@@ -79,20 +80,23 @@ def _read_text(model: Transformer, text: mtf.Tensor) -> list[mtf.Tensor]:
 
 
 def _next_state(
-    model: Transformer, previous: mtf.Tensor, cell: mtf.Tensor, caches: Sequence[mtf.Tensor]
+    model: Transformer,
+    previous: mtf.Tensor,
+    step: mtf.Tensor,
+    cells: Sequence[mtf.Tensor],
+    caches: Sequence[mtf.Tensor],
 ) -> tuple[mtf.Tensor, list[mtf.Tensor]]:
-    """What one cell's token is predicted from, and the cache with that cell's position in it."""
-    position, written = cell + model.config.text_seq_len, list[mtf.Tensor]()
+    """What one step's token is predicted from, and the cache with that step in it. See `embed_image` for `cells`."""
+    position, written = step + model.config.text_seq_len, list[mtf.Tensor]()
 
     def attend(layer: int, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
         keys, values = cache.write(caches[2 * layer], k, position), cache.write(caches[2 * layer + 1], v, position)
         written.extend([keys, values])
         return cache.attend(q, keys, values, position, model.patterns[layer])
 
-    cells = mtf.reshape(cell, [length(1)])
-    return model.blocks(
-        model.embed_image(previous, cells), model.at(cells + model.config.text_seq_len, attend)
-    ), written
+    steps = mtf.reshape(step, [length(1)])
+    at_its_cell = model.at((cells[0] if cells else steps) + model.config.text_seq_len, attend)
+    return model.blocks(model.embed_image(previous, steps, *cells), at_its_cell), written
 
 
 def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: bool = False) -> Samples:
@@ -102,6 +106,13 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
     parts = [mtf.Dimension("codes", size) for size in model.config.token_parts]
     # An example's passes are neighbours in the batch, and so share a device.
     rows = dimensions.batch(passes * examples.size)
+
+    def given_first(given: tf.Tensor) -> tf.Tensor:
+        return infill.order_of(tf.equal(given, NOT_GIVEN))
+
+    # Inside the loop, a cell is known by its place in this order.
+    if order := kernels.apply(given_first, [batch["given"]]) if model.config.infill else None:
+        batch = batch | {"given": infill.in_order(batch["given"], order)}
 
     def interleave(*texts: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.stack(texts, 1), [-1, texts[0].shape[1]])
@@ -123,7 +134,8 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
         return tf.where_v2(tf.equal(tf.range(cells.size), cell), so_far, tokens), *rest
 
     def step(cell: mtf.Tensor, tokens: mtf.Tensor, score: mtf.Tensor, *others: mtf.Tensor) -> list[mtf.Tensor]:
-        x, carried = _next_state(model, token_at(tokens, cell - 1), cell, others)
+        in_the_grid = [token_at(order, cell), token_at(order, cell - 1)] if order else []
+        x, carried = _next_state(model, token_at(tokens, cell - 1), cell, in_the_grid, others)
         for part, codes in enumerate(parts):
             logits = model.high_logits(x, token_at(tokens, cell)) if part else model.image_logits(x)
             whole = mtf.rename_dimension(mtf.cast(logits, tf.float32), logits.shape[1].name, "all_codes")
@@ -144,7 +156,9 @@ def sample(model: Transformer, batch: Batch, *, two_passes: bool, keep_logits: b
     state += _read_text(model, kernels.apply(interleave, texts, [rows, texts[0].shape[1]]))
     state += [mtf.zeros(mesh, [examples, cells, parts[-1]])] if keep_logits else []
     final = mtf.while_loop(lambda cell, *_: mtf.less(cell, cells.size), step, state, parallel_iterations=1)
-    return Samples(final[1], final[2], final[-1] if keep_logits else None)
+    return Samples(
+        infill.in_raster_order(final[1], order) if order else final[1], final[2], final[-1] if keep_logits else None
+    )
 
 
 def next_word(model: Transformer, text: mtf.Tensor, last: mtf.Tensor) -> mtf.Tensor:

@@ -3,7 +3,7 @@
 from mesh_dalle.config.networks.layers import Role
 from mesh_dalle.config.networks.side_networks import discriminator
 from mesh_dalle.config.schema import VaeConfig
-from mesh_dalle.models.ops import kernels, noise
+from mesh_dalle.models.ops import alpha, kernels, noise
 from mesh_dalle.models.ops.kernels import Batch
 from mesh_dalle.models.ops.network import Network
 from mesh_dalle.models.pretrained import resnet
@@ -17,10 +17,10 @@ def shifted(image: tf.Tensor, noise_keys: tf.Tensor) -> tf.Tensor:
 
     A strided network that always meets the decoder's cells at the same offset is satisfied by a grid pattern.
     """
-    side = image.shape[1]
     shifts = tf.cast(noise.uniform(noise_keys, tf.range(2)) * _SHIFTS, tf.int32) - _SHIFTS // 2
-    rows, columns = tf.unstack(
-        tf.one_hot(tf.clip_by_value(shifts[..., None] + tf.range(side), 0, side - 1), side), axis=1
+    rows, columns = (
+        tf.one_hot(tf.clip_by_value(shifts[:, axis, None] + tf.range(side), 0, side - 1), side)
+        for axis, side in enumerate(image.shape[1:3])
     )
     return tf.einsum("bjw,biwc->bijc", columns, tf.einsum("bih,bhwc->biwc", rows, image))
 
@@ -66,7 +66,9 @@ def terms(
     total, parts = mtf.zeros(made.mesh, examples), {}
 
     def moved(image: mtf.Tensor) -> mtf.Tensor:
-        return kernels.apply(shifted, [image, noise.Noise(batch["noise"]).rows("shift")])
+        return kernels.apply(
+            shifted, [kernels.apply(alpha.premultiplied, [image]), noise.Noise(batch["noise"]).rows("shift")]
+        )
 
     if config.perceptual_weight:
         parts["perceptual_loss"] = resnet.perceptual_distance(moved(made), moved(real), dtype)

@@ -6,6 +6,7 @@ target     t1   t2   ...       | i0     i1   ...  i(I-1)
 
 The text target after a caption's last token is the padding id, which marks its end. Padding has no target, and
 neither has a caption that training has added tokens to, or that a pretrained encoder reads.
+With `infill`, each example has its own order of the image's cells.
 """
 
 from functools import partial, reduce
@@ -13,7 +14,7 @@ from functools import partial, reduce
 from mesh_dalle.config.networks.layers import Role
 from mesh_dalle.config.networks.transformer import Attend, TransformerLayers
 from mesh_dalle.config.schema import DalleConfig
-from mesh_dalle.models import augmentation
+from mesh_dalle.models import augmentation, infill
 from mesh_dalle.models.ops import attention, kernels, layers, output, rotary
 from mesh_dalle.models.ops.kernels import Batch
 from mesh_dalle.models.ops.network import Network
@@ -39,20 +40,29 @@ class Transformer(TransformerLayers):
         shape = config.text_encoder_shape
         self.encoder = TextEncoder(mesh, shape, self.padding_id, dtype) if shape else None
         self.patterns = [
-            attention.Pattern(kind, config.text_seq_len, config.image_grid, config.conv_kernel)
+            attention.Pattern(kind, config.text_seq_len, config.grid, config.conv_kernel)
             for kind in config.attention_kinds
         ]
 
-    def __call__(self, text: mtf.Tensor, image: mtf.Tensor, random: Noise | None = None) -> tuple[mtf.Tensor, ...]:
-        """The text's logits, unless an encoder reads it, and the image's, part by part. Noise turns dropout on."""
+    def __call__(
+        self, text: mtf.Tensor, image: mtf.Tensor, random: Noise | None = None, order: mtf.Tensor | None = None
+    ) -> tuple[mtf.Tensor, ...]:
+        """The text's logits, unless an encoder reads it, and the image's, part by part. Noise turns dropout on.
+
+        `order` is the cell of each of the image's tokens, if they are not in raster order.
+        """
         config, read = self.config, image
         if random and config.token_noise:
             share, codes = config.token_noise, config.image_vocab_size
             read = augmentation.replace_tokens(image, random.rows("image_tokens"), largest_share=share, codes=codes)
-        cells = mtf.range(self.mesh, image.shape[1], tf.int32)
-        x = mtf.concat([self.embed_text(text), self.embed_image(_shift_right(read), cells)], "length")
+        steps, cells = mtf.range(self.mesh, image.shape[1], tf.int32), [order, _shift_right(order)] if order else []
+        x = mtf.concat([self.embed_text(text), self.embed_image(_shift_right(read), steps, *cells)], "length")
         x = dropout(random, "embedding", x, config.embed_dropout)
-        attend = self.at(mtf.range(self.mesh, x.shape[1], tf.int32), partial(self.attend, random))
+        positions = mtf.range(self.mesh, x.shape[1], tf.int32)
+        if order:
+            words = mtf.broadcast(mtf.range(self.mesh, text.shape[1], tf.int32), text.shape)
+            positions = mtf.concat([words, order + config.text_seq_len], "length")
+        attend = self.at(positions, partial(self.attend, random))
         x = self.blocks(x, attend, partial(dropout, random, rate=config.residual_dropout))
         x_text, x_image = mtf.split(x, x.shape[1], [text.shape[1].size, image.shape[1].size])
         text_logits = [] if self.encoder else [self.text_logits(self._with_targets(x_text))]
@@ -68,7 +78,7 @@ class Transformer(TransformerLayers):
         if self.config.positions != "rotary":
             return attend
         turns = rotary.turns(
-            positions, mtf.Dimension(*self.head_size), self.config.text_seq_len, self.config.image_grid
+            positions, mtf.Dimension(*self.head_size), self.config.text_seq_len, self.config.grid.width
         )
         return lambda layer, q, k, v: attend(layer, rotary.rotate(q, turns), rotary.rotate(k, turns), v)
 
@@ -76,9 +86,15 @@ class Transformer(TransformerLayers):
         words, *others = self.text_embeddings(text, self.encoder(text) if self.encoder else None)
         return _words_or_padding(words, text, *others, padding_id=self.padding_id)
 
-    def embed_image(self, previous: mtf.Tensor, cells: mtf.Tensor) -> mtf.Tensor:
-        """The inputs that predict `cells` [length], from the token before each [batch, length]."""
-        return _start_or_codes(*self.image_embeddings(previous, cells), cells)
+    def embed_image(self, previous: mtf.Tensor, steps: mtf.Tensor, *cells: mtf.Tensor) -> mtf.Tensor:
+        """The inputs at `steps` [length] of the image, from the token before each [batch, length].
+
+        Out of raster order, `cells` are those that the steps predict, and those of the tokens before them.
+        """
+        x = _start_or_codes(*self.image_embeddings(previous, cells[0] if cells else steps), steps)
+        if not cells:
+            return x
+        return infill.with_origin(x, self.places(cells[1]), steps, *cells, mtf.range(self.mesh, x.shape[2], tf.int32))
 
     def attend(self, random: Noise | None, layer: int, q: mtf.Tensor, k: mtf.Tensor, v: mtf.Tensor) -> mtf.Tensor:
         """Each is [batch, heads, length, head size]."""
@@ -102,15 +118,19 @@ class Transformer(TransformerLayers):
             predicted *= mtf.reduce_min(mtf.cast(mtf.equal(text, batch["text"]), tf.float32), reduced_dim=text.shape[1])
         if self.training and config.caption_dropout:
             text = augmentation.blank(text, random.rows("caption"), rate=config.caption_dropout, padding_id=padding_id)
+        if self.training and config.infill:
+            order = infill.random_order(batch["tokens"], random.rows("order"), rate=config.infill, grid=config.grid)
+            text = infill.blank_some(text, order, random.rows("infill_caption"), padding_id=padding_id)
+            batch = batch | {"order": order, "tokens": infill.in_order(batch["tokens"], order)}
         counted = mtf.cast(mtf.not_equal(text, padding_id), tf.float32) * predicted
         text_share = counted / mtf.maximum(mtf.reduce_sum(counted), 1.0)
-        image_share = mtf.broadcast(weight / mtf.reduce_sum(weight), batch["tokens"].shape) / config.image_grid**2
+        image_share = mtf.broadcast(weight / mtf.reduce_sum(weight), batch["tokens"].shape) / config.grid.area
         return batch | {"text": text, "counted": counted, "text_share": text_share, "image_share": image_share}
 
     def loss(self, batch: Batch) -> tuple[mtf.Tensor, Batch]:
         """A prepared (micro)batch's part of the loss, and sums for the log."""
         text, image = batch["text"], batch["tokens"]
-        logits = self(text, image, Noise(batch["noise"]) if self.training else None)
+        logits = self(text, image, Noise(batch["noise"]) if self.training else None, batch.get("order"))
         parts = zip(logits[0 if self.encoder else 1 :], self._parts(image), strict=True)
         terms = (self._cross_entropy(own, targets, batch["image_share"]) for own, targets in parts)
         image_loss, image_nats = (reduce(mtf.add, each) for each in zip(*terms, strict=True))
@@ -146,8 +166,8 @@ def _words_or_padding(
 
 
 @kernels.on_slices
-def _start_or_codes(codes: tf.Tensor, start: tf.Tensor, places: tf.Tensor, cells: tf.Tensor) -> tf.Tensor:
-    return tf.where_v2(tf.equal(cells, 0)[:, None], tf.cast(start, codes.dtype), codes) + places
+def _start_or_codes(codes: tf.Tensor, start: tf.Tensor, places: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    return tf.where_v2(tf.equal(steps, 0)[:, None], tf.cast(start, codes.dtype), codes) + places
 
 
 @kernels.on_slices

@@ -1,10 +1,10 @@
 """The discrete VAE: uint8 images to a grid of codes and back, trained through Gumbel-softmax or rounding."""
 
-from mesh_dalle.config.networks.layers import Role
+from mesh_dalle.config.networks.layers import Role, image_dims, size_of
 from mesh_dalle.config.networks.vae import VaeLayers
 from mesh_dalle.config.schema import VaeConfig
 from mesh_dalle.models import sharpening
-from mesh_dalle.models.ops import convolution, kernels, layers
+from mesh_dalle.models.ops import alpha, convolution, kernels, layers
 from mesh_dalle.models.ops.kernels import Batch
 from mesh_dalle.models.ops.microbatches import sum_over_microbatches
 from mesh_dalle.models.ops.network import Network
@@ -28,6 +28,11 @@ def absolute_error(made: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(tf.square(error * tf.cast(~is_clipped, error.dtype)) + _ROUNDED**2) - _ROUNDED
 
 
+def _squared_error(*pictures: tf.Tensor) -> tf.Tensor:
+    made, real = (alpha.weighted(x := tf.cast(each, tf.float32), x / 255) for each in pictures)
+    return tf.reduce_mean(tf.square(made - real), [1, 2, 3])
+
+
 @kernels.on_slices
 def _silu(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
@@ -45,7 +50,8 @@ class Vae(VaeLayers):
         self.quantizer = Fsq(self, config.fsq_levels, self.dtype) if fsq else Gumbel(self, self.dtype, hard)
 
     def _centred(self, image: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.cast(image, tf.float32) / 127.5 - 1, self.dtype)
+        x = tf.cast(image, tf.float32)
+        return tf.cast(alpha.weighted(x / 127.5 - 1, x / 255), self.dtype)
 
     def latents(self, image: mtf.Tensor) -> mtf.Tensor:
         x = kernels.apply(self._centred, [image], dtype=self.dtype)
@@ -65,10 +71,10 @@ class Vae(VaeLayers):
         """Pixels from 0 to 255, as int32."""
 
         def pixels(y: tf.Tensor) -> tf.Tensor:
-            return tf.cast(tf.round(tf.clip_by_value(self._from_0_to_1(y), 0, 1) * 255), tf.int32)
+            return tf.cast(tf.round(alpha.cleaned(tf.clip_by_value(self._from_0_to_1(y), 0, 1)) * 255), tf.int32)
 
         y = self._outputs(self.quantizer.vectors(tokens))
-        dims = convolution.image_dims(y.shape[0], y.shape[1].size, self.config.n_channels)
+        dims = image_dims(y.shape[0], size_of(y), self.config.n_channels)
         return kernels.apply(pixels, [y], dims, tf.int32)
 
     def predict(self, task: str, batch: Batch) -> Batch:
@@ -83,10 +89,12 @@ class Vae(VaeLayers):
     def _reconstruction_loss(self, y: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
         x = tf.cast(image, tf.float32) / 255
         if self.laplace:
-            return tf.reduce_mean(logit_laplace_nats(x * (1 - 2 * _MARGIN) + _MARGIN, *tf.split(y, 2, -1)), [1, 2, 3])
-        if self.config.reconstruction_loss == "l1":
-            return tf.reduce_mean(absolute_error((y + 1) / 2, x), [1, 2, 3])
-        return tf.reduce_mean(tf.square((y + 1) / 2 - x), [1, 2, 3])
+            errors = logit_laplace_nats(x * (1 - 2 * _MARGIN) + _MARGIN, *tf.split(y, 2, -1))
+        elif self.config.reconstruction_loss == "l1":
+            errors = absolute_error((y + 1) / 2, x)
+        else:
+            errors = tf.square((y + 1) / 2 - x)
+        return tf.reduce_mean(alpha.weighted(errors, x), [1, 2, 3])
 
     def prepare(self, batch: Batch, microbatches: int = 1) -> Batch:
         """What needs the whole batch, done before it is cut: each image's share of the mean, and the codes' usage."""
@@ -129,8 +137,8 @@ class Vae(VaeLayers):
         codes = mtf.Dimension("codes", config.num_tokens)
         sums["code_counts"] = kernels.apply(self._count_codes, [weight, tokens], [codes])
         if not self.training:
-            error = mtf.cast(self.decode(tokens), tf.float32) - mtf.cast(image, tf.float32)
-            sums["squared_error"] = mtf.reduce_sum(mtf.reduce_mean(mtf.square(error), output_shape=examples) * weight)
+            squared = kernels.apply(_squared_error, [self.decode(tokens), image], examples, tf.float32)
+            sums["squared_error"] = mtf.reduce_sum(squared * weight)
         return loss, sums
 
     def _count_codes(self, weight: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,8 @@
 """Completes a config without its dataset or trained VAE. What is on this machine is read; the rest is assumed."""
 
 from mesh_dalle import storage
-from mesh_dalle.config.loading import fit_to_vae, replace, resized_for, vae_config_of
+from mesh_dalle.config.extent import Spelt
+from mesh_dalle.config.loading import fit_to_dataset, fit_to_vae, replace, resized_for, vae_config_of
 from mesh_dalle.config.schema import Config, DalleConfig, VaeConfig
 from mesh_dalle.datasets.manifest import Manifest, read_manifest
 from mesh_dalle.errors import UserError
@@ -15,15 +16,11 @@ def _local_manifest(config: Config) -> Manifest | None:
     return None if storage.is_remote(path) else read_manifest(storage.absolute(path))
 
 
-def _sized_vae(vae: VaeConfig, size: int, assumed: dict[str, int]) -> VaeConfig:
-    if not (size := vae.dataset.image_size or size):
-        manifest = _local_manifest(vae)
-        size = (
-            manifest.image_size
-            if manifest
-            else assumed.setdefault("dataset.image_size", _USUAL_GRID * vae.downsampling)
-        )
-    return replace(vae, {"dataset.image_size": size})
+def _sized_vae(vae: VaeConfig, size: Spelt, assumed: dict[str, int]) -> VaeConfig:
+    manifest = _local_manifest(vae)
+    size = vae.dataset.image_size or size or (manifest.image_size if manifest else 0)
+    size = size or assumed.setdefault("dataset.image_size", _USUAL_GRID * vae.downsampling)
+    return fit_to_dataset(vae, size, bool(manifest and manifest.transparent))
 
 
 def _vae_of(config: DalleConfig) -> VaeConfig:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mesh_dalle.config.extent import Extent, Spelt
 from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import parse_config
 from mesh_dalle.config.schema import Config, DalleConfig
 from mesh_dalle.config.sizes import parameters
 from mesh_dalle.datasets.examples import examples_of
+from mesh_dalle.datasets.pixels import resized
 from mesh_dalle.datasets.splits import SplitFiles
 
 Keys = dict[str, Any]
@@ -23,6 +25,7 @@ FEWEST_STEPS = {"vae": 800, "dalle": 700, "fine-tuning": 100}  # below which no 
 BY_HEART = 1000  # pictures, below which a model cannot learn to draw new ones, and so learns these
 _ENOUGH_STEPS = 6000  # a larger model is taken only if it gets these
 _CODES = 8**6
+_INFILL = 0.25
 _LOOKED_AT = 2000  # examples
 _SIZES = (32, 48, 64, 96, 128, 192, 256)
 _VAES = ((2, 96, 32), (3, 128, 32), (4, 192, 64), (5, 256, 64), (6, 384, 128))  # layers, channels and batch
@@ -38,23 +41,26 @@ _SCHEDULE = {
     "eval_steps": 0,
     "predict_steps": 0,
 }
-_KEPT_FROM_A_BASE = ("caption_dropout", "caption_noise", "token_noise", "weight_decay", "z_loss")
+_KEPT_FROM_A_BASE = ("caption_dropout", "caption_noise", "token_noise", "infill", "weight_decay", "z_loss")
 
 
 class DataFacts(NamedTuple):
     pictures: int
-    image_size: int
+    image_size: Spelt
     channels: int = 3
     caption_length: int = 8  # in tokens, of all but the longest hundredth
     vocabulary: int = 2000
 
     @classmethod
-    def of(cls, split: SplitFiles, image_size: int) -> "DataFacts":
+    def of(cls, split: SplitFiles, image_size: Spelt) -> "DataFacts":
         assert split.manifest and split.manifest.tokenizer
         examples = list(islice(examples_of(split), _LOOKED_AT))
-        is_grey = not any(np.ptp(example.pixels(16), axis=2).max() > 2 for example in examples)
+        is_grey = not any(
+            np.ptp(resized(example.pixels()[..., :3], Extent(16, 16)), axis=2).max() > 2 for example in examples
+        )
         length = math.ceil(np.percentile([len(example.caption) for example in examples], 99))
-        return cls(split.records, image_size, 1 if is_grey else 3, length, split.manifest.tokenizer.vocab_size)
+        channels = 4 if split.manifest.transparent else 1 if is_grey else 3
+        return cls(split.records, image_size, channels, length, split.manifest.tokenizer.vocab_size)
 
     @property
     def vae_share(self) -> float:
@@ -62,16 +68,17 @@ class DataFacts(NamedTuple):
         return 0.36 if self.pictures < BY_HEART else 0.22
 
 
-def cell_of(size: int) -> int:
+def cell_of(image_size: Spelt) -> int:
     """The pixels along one side of a token."""
-    return math.gcd(size, 4 if size <= 64 else 8 if size <= 256 else 16)
+    size = Extent.of(image_size)
+    return math.gcd(*size, 4 if size.area <= 64**2 else 8 if size.area <= 256**2 else 16)
 
 
 def sized(keys: Keys, data: DataFacts) -> Config:
     """A config whose cost can be counted, without the files that would tell its sizes."""
     filler = {"model_path": "-", "train_steps": 1, "dataset": {"train_path": "-", "image_size": data.image_size}}
     if keys["model_type"] == "dalle":
-        grid, words = data.image_size // cell_of(data.image_size), data.vocabulary
+        grid, words = Extent.of(data.image_size).shrunk(cell_of(data.image_size)).spelt, data.vocabulary
         filler |= {"vae_model": "-", "image_grid": grid, "text_vocab_size": words}
         filler |= {"image_vocab_size": _CODES, "factor_tokens": True}
     return parse_config(filler | keys, "the chosen config")
@@ -90,7 +97,12 @@ def _batch(wanted: int, devices: int) -> int:
 
 
 def _transformers(data: DataFacts, devices: int) -> list[Keys]:
-    common = {"model_type": "dalle", "positions": "rotary", "text_seq_len": _text_length(data, noisy=True)}
+    common = {
+        "model_type": "dalle",
+        "positions": "rotary",
+        "infill": _INFILL,
+        "text_seq_len": _text_length(data, noisy=True),
+    }
     return [
         common
         | {"n_embd": width, "n_layers": layers, "n_heads": max(4, width // 64) if width != 192 else 6}

@@ -17,6 +17,7 @@ from mesh_dalle.errors import UserError
 from mesh_dalle.runs import checkpoints, history, safetensors_files
 from mesh_dalle.runs.checkpoints import Checkpoint
 from mesh_dalle.runs.history import VAE_FOLDER
+from mesh_dalle.runs.info import format_version
 from mesh_dalle.runs.stored_model import StoredDalle, StoredModel
 from mesh_dalle.runtime.console import warn
 
@@ -57,23 +58,24 @@ def _counted_words(model: StoredDalle) -> Words:
     return words
 
 
-def _write_text_parts(model: StoredDalle, folder: str) -> int:
-    """Returns the format version that they need."""
+def _write_text_parts(model: StoredDalle, folder: str) -> bool:
+    """Returns whether they hide words."""
     words = _counted_words(model)
     tokenizer = hiding.without_rare_words(model.tokenizer, words.possible_pieces(model.tokenizer))
     tokenizer.save(folder)
     words.for_export().save(folder)
-    return 2 if tokenizer.hidden_words else 1
+    return bool(tokenizer.hidden_words)
 
 
 def export(model: StoredModel, folder: str, *, as_safetensors: bool = False) -> None:
     """Writes what sampling needs. `run.json` comes last, so a folder that has it is complete."""
     storage.make_folder(folder)
-    version, config = 1, public_config(model.config)
+    hides_words, config = False, public_config(model.config)
     if isinstance(model, StoredDalle):
-        version = _write_text_parts(model, folder)
+        hides_words = _write_text_parts(model, folder)
         export(model.vae, storage.join(folder, VAE_FOLDER), as_safetensors=as_safetensors)
     write_weights(folder, model.step, model.checkpoint.weights(), as_safetensors)
     history.write(folder, config, [period._replace(config=public_config(period.config)) for period in model.earlier])
+    version = format_version(config, model.preparation, hides_words=hides_words)
     facts = {"format_version": version, "architecture": config.architecture, "preparation": model.preparation}
     model.info.model_copy(update={"kind": "export", **facts}).write(folder)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from mesh_dalle.config.extent import Extent, Spelt
 from mesh_dalle.config.loading import parse_config
 from mesh_dalle.config.schema import NO_PATH, VaeConfig
 from mesh_dalle.config.sizes import weight_shapes
 from mesh_dalle.models.pretrained.files import ModelFiles, Named
 from mesh_dalle.runs import exporting, history
-from mesh_dalle.runs.info import Info
+from mesh_dalle.runs.info import Info, Preparation, format_version
 
 # diffusers' own, for the keys that a config.json leaves out.
 _DEFAULTS: dict[str, Any] = {
@@ -36,7 +37,7 @@ def find(name: str) -> ModelFiles:
     return ModelFiles(name, "import-vae", "vqvae") if files.find("model_index.json") else files
 
 
-def config_of(files: ModelFiles, name: str, image_size: int, signed: bool | None) -> VaeConfig:
+def config_of(files: ModelFiles, name: str, image_size: Spelt, signed: bool | None) -> VaeConfig:
     keys = _DEFAULTS | files.config()
     widths = keys["block_out_channels"]
     levels = {
@@ -51,7 +52,7 @@ def config_of(files: ModelFiles, name: str, image_size: int, signed: bool | None
     for key, (value, allowed) in choices.items():
         if value not in allowed:
             raise files.refusal(f"its {key} is {value}, and only {' or '.join(map(str, allowed))} is implemented.")
-    if image_size < 1 or image_size % 2 ** (len(widths) - 1):
+    if any(side % 2 ** (len(widths) - 1) for side in Extent.of(image_size)):
         raise files.refusal(f"--image-size must be a multiple of {2 ** (len(widths) - 1)}, by which it shrinks a side.")
     shape = {
         "latent_channels": keys["latent_channels"],
@@ -98,4 +99,5 @@ def _weights(files: ModelFiles, config: VaeConfig) -> Named:
 def write(files: ModelFiles, config: VaeConfig, out: str) -> None:
     exporting.write_weights(out, 0, _weights(files, config), as_safetensors=False)
     history.write(out, config)
-    Info(kind="export", run_id=uuid.uuid4().hex, dataset_fingerprint="", architecture=config.architecture).write(out)
+    facts = {"format_version": format_version(config, Preparation()), "architecture": config.architecture}
+    Info(kind="export", run_id=uuid.uuid4().hex, dataset_fingerprint="").model_copy(update=facts).write(out)

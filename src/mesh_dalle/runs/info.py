@@ -3,22 +3,24 @@
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from mesh_dalle import storage
+from mesh_dalle.config.schema import Config
 from mesh_dalle.datasets.manifest import Manifest
 from mesh_dalle.errors import UserError
 from mesh_dalle.runs import hub
 
 INFO_FILE = "run.json"
-FORMAT_VERSIONS = (1, 2)  # 2 is for a model whose tokenizer has hidden words, which a reader of 1 would misread
+FORMAT_VERSIONS = (1, 2, 3)
 
 
 class Preparation(BaseModel):
-    """How `build-dataset` made the training pictures square."""
+    """How `build-dataset` brought the training pictures to their size."""
 
     fit: Literal["crop", "pad"] = "crop"
     background: str = "white"
+    resample: Literal["smooth", "nearest"] = Field("smooth", exclude_if=lambda value: value == "smooth")
 
     @classmethod
     def of(cls, manifest: Manifest | None) -> "Preparation":
@@ -40,6 +42,12 @@ class Info(BaseModel):
 
     def write(self, folder: str) -> None:
         storage.write_json(storage.join(folder, INFO_FILE), self.model_dump())
+
+
+def format_version(config: Config, preparation: Preparation, *, hides_words: bool = False) -> int:
+    """The first whose readers understand this model."""
+    is_plain = config.dataset.size.is_square and config.n_channels < 4 and preparation.resample == "smooth"
+    return 3 if not is_plain or "infill" in config.to_json() else 2 if hides_words else 1
 
 
 def read_info(folder: str) -> Info | None:

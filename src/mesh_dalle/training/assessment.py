@@ -101,7 +101,7 @@ class Samples(Sheets):
             texts = first_examples(config, self._split, _sheet_size(config))["text"]
             prompts, real = [tokenizer.decode(ids) for ids in texts], self._real_images(len(texts))
         tokens = runner.predict("sample", sampler_features(config, tokenizer, prompts, Sampling()))["tokens"]
-        made = self._vae.decode(tokens.reshape(-1, config.image_grid, config.image_grid))
+        made = self._vae.decode(tokens.reshape(-1, *config.grid))
         return contact_sheet(list(made), prompts) if real is None else paired_sheet(real, made, prompts)
 
     def _real_images(self, count: int) -> np.ndarray | None:

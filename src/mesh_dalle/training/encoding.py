@@ -96,7 +96,7 @@ def encode(
     """Yields each shard once it is written."""
     if not numbers:
         return
-    job, each = engine.job_for_stored(vae.config), max(1, _PIXELS_PER_BATCH // config.dataset.image_size**2)
+    job, each = engine.job_for_stored(vae.config), max(1, _PIXELS_PER_BATCH // config.dataset.size.area)
     size = job.plan.whole_batch(min(each * job.plan.devices, _LARGEST_BATCH))
     images = partial(input_fns.encoding_batches, vae.config, config, split, numbers, size)
     with (

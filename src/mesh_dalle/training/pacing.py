@@ -114,5 +114,6 @@ class Pacer:
             if run.step >= config.train_steps:
                 return run
             self.show(run)
-            self.pause_seconds = max(0, time.monotonic() - started - (run.step - first) * self.step_seconds)
+            paused = time.monotonic() - started - (run.step - first) * self.step_seconds
+            self.pause_seconds = min(max(0, paused), 1.5 * self.pause_seconds + 1)  # one stall is no forecast
             seconds = self._interval

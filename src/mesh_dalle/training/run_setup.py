@@ -9,7 +9,7 @@ from mesh_dalle.errors import UserError
 from mesh_dalle.runs import history, stored_model
 from mesh_dalle.runs.folders import COUNTS_FILE
 from mesh_dalle.runs.history import VAE_FOLDER
-from mesh_dalle.runs.info import INFO_FILE, Info, Preparation, read_info
+from mesh_dalle.runs.info import INFO_FILE, Info, Preparation, format_version, read_info
 from mesh_dalle.runs.stored_model import StoredModel
 from mesh_dalle.runtime.console import say, warn
 from mesh_dalle.runtime.processes import Processes
@@ -52,12 +52,14 @@ def warn_of_changes(inputs: Inputs, resumed: StoredModel) -> None:
 def prepare_folder(inputs: Inputs, derived_keys: list[str] | None, processes: Processes) -> Info:
     """A resumed run's record stays as it is, until `recording` has a step to tell of."""
     folder, resumed = inputs.config.model_path, inputs.resumed
+    preparation = Preparation.of(inputs.splits.train.manifest)
     info = Info(
+        format_version=format_version(inputs.config, preparation, hides_words=inputs.hides_words),
         kind="run",
         run_id=resumed.info.run_id if resumed else processes.from_first(lambda: uuid.uuid4().hex),
         dataset_fingerprint=inputs.splits.fingerprint,
         architecture=inputs.config.architecture,
-        preparation=Preparation.of(inputs.splits.train.manifest),
+        preparation=preparation,
         derived_keys=derived_keys,
         **inputs.facts,
     )

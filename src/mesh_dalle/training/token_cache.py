@@ -21,6 +21,8 @@ from mesh_dalle.runs.stored_model import StoredVae
 from mesh_dalle.runtime.console import progress, say, warn
 from mesh_dalle.training import encoding
 
+_NAMING = 1  # in the digest that names a cache, so that a change of what it holds can give it another name
+
 
 class Cache:
     """Of one split, as far as the shard that holds its first `examples`, or whole."""
@@ -35,7 +37,7 @@ class Cache:
             "crops_per_image": self.config.crops_per_image,
             "random_crop": self.config.dataset.random_crop,
         }
-        content = [manifest.FORMAT_VERSION, self.vae.fingerprint, self.tokenizer.fingerprint, self.recipe]
+        content = [_NAMING, self.vae.fingerprint, self.tokenizer.fingerprint, self.recipe]
         name = f"tokens-{split.name}-{hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]}"
         self.folder = storage.join(self.config.token_cache or home_folder(self.config.dataset), name)
         starts = itertools.accumulate((file.records for file in split.files[:-1]), initial=0)

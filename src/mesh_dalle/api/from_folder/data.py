@@ -10,6 +10,7 @@ from typing import Any
 from mesh_dalle import storage
 from mesh_dalle.api.datasets import build_dataset
 from mesh_dalle.config.arguments import listed
+from mesh_dalle.config.extent import Spelt
 from mesh_dalle.datasets.build.preview import Preview, preview
 from mesh_dalle.datasets.build.settings import EVAL_FRACTION, RunOptions, Settings, Source, SourceOptions
 from mesh_dalle.datasets.manifest import Manifest, read_manifest
@@ -28,7 +29,8 @@ class Material:
     def __post_init__(self) -> None:
         if not self.paths:
             raise UserError("No sources are given. Name one first, such as a folder of captioned images.")
-        Settings(**Settings.given_in({"image_size": 1, **self.options}))
+        settings = Settings(**Settings.given_in({"image_size": 1, **self.options}))
+        self.options = {**self.options, **({"image_size": settings.image_size} if "image_size" in self.options else {})}
         RunOptions(**RunOptions.given_in(self.options))
 
     @cached_property
@@ -41,7 +43,7 @@ class Material:
     @cached_property
     def preview(self) -> Preview:
         if found := self.built:
-            return Preview(found.records("train"), bool(found.tokenizer), found.image_size, are_cut_outs=False)
+            return Preview(found.records("train"), bool(found.tokenizer), min(found.size), are_cut_outs=False)
         columns = {"caption_columns": listed(self.options.get("caption_column", ())) or None}
         reading = SourceOptions(**SourceOptions.given_in({**self.options, **columns})).begun_in(os.getcwd())
         with muted():  # the build says it all again
@@ -61,17 +63,19 @@ class Material:
     def _split(self) -> dict[str, Any]:
         return {"eval_fraction": 0} if self.preview.pictures * EVAL_FRACTION < FEWEST_TRUSTED else {}
 
-    def options_for(self, image_size: int) -> dict[str, Any]:
+    def options_for(self, image_size: Spelt) -> dict[str, Any]:
         return {"image_size": image_size, "fit": "pad" if self.preview.are_cut_outs else "crop"} | self._split()
 
     def options_of(self, base: StoredDalle) -> dict[str, Any]:
         """Its size, its preparation and its words."""
-        for name in self.options.keys() & {"image_size", "fit", "background", "tokenizer"}:
+        for name in self.options.keys() & {"image_size", "fit", "resample", "transparent", "background", "tokenizer"}:
             raise UserError(f"--from takes its --{name.replace('_', '-')} from the model. Leave that out.")
+        is_transparent = base.config.n_channels == 4
         words = {"tokenizer": base.folder, "add_words": base.tokenizer.can_grow and not base.config.text_encoder}
         return {
             "image_size": base.vae.config.dataset.image_size,
-            **base.preparation.model_dump(),
+            **base.preparation.model_dump(exclude={"background"} if is_transparent else None),
+            **({"transparent": True} if is_transparent else {}),
             **words,
             **self._split(),
         }

@@ -6,6 +6,7 @@ from typing import Any
 from mesh_dalle.api.from_folder.folder import settings_of
 from mesh_dalle.api.from_folder.job import TimedJob
 from mesh_dalle.config.common_keys import DatasetConfig
+from mesh_dalle.config.extent import Extent, Spelt
 from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.schema import Config
 from mesh_dalle.datasets.splits import find_splits
@@ -29,8 +30,10 @@ class FromScratch(TimedJob):
         """That the time left allows."""
         return timing.flops_per_second * max(1, 0.95 * self.left - _PAUSES * self.pause_seconds)
 
-    def _size(self, flops: float) -> int:
-        seen = self.material.preview
+    def _size(self, flops: float) -> Spelt:
+        seen, built = self.material.preview, self.material.built
+        if built and not built.size.is_square:
+            return self.material.options.get("image_size") or built.image_size
         return self.material.options.get("image_size") or recipe.image_size(
             seen.pictures, seen.side, flops, self.devices
         )
@@ -60,6 +63,11 @@ class FromScratch(TimedJob):
         return timing
 
     def build_options(self) -> dict[str, Any]:
+        if self.material.preview.are_cut_outs and not self.material.options.keys() & {"transparent", "background"}:
+            tell(
+                "Most of these pictures have transparency, which is filled with white. To keep it, start again in "
+                "another --out, with --transparent."
+            )
         return self.material.options_for(self._size(self._flops(self._timed())))
 
     def _choose(self) -> None:
@@ -75,9 +83,9 @@ class FromScratch(TimedJob):
                 self._with_vae(self._models(data, self._flops(timing))), [{"image_size": size}, {}], strict=True
             )
         )
-        grid, kind = recipe.sized(vae, data).image_grid, "grey" if vae["n_channels"] == 1 else "colour"
+        grid, kind = recipe.sized(vae, data).grid, {1: "grey", 3: "colour", 4: "transparent"}[vae["n_channels"]]
         tell(f"Chosen for {train.records:,} pictures and {timing.flops_per_second / 1e9:,.0f} GFLOP/s:")
-        tell(f"  Pictures: {kind}, of {vae['dataset']['image_size']} pixels a side, in {grid}x{grid} tokens.")
+        tell(f"  Pictures: {kind}, of {Extent.of(vae['dataset']['image_size'])} pixels, in {grid} tokens.")
         self.announce("The VAE", vae)
         self.announce("The transformer", dalle)
 

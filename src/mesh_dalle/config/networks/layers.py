@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from mesh_dalle.config.extent import Extent
+
 
 class Role(Enum):
     """Whose a weight is, and so what is done with it."""
@@ -51,12 +53,16 @@ def elements(shape: Shape) -> int:
     return math.prod(dim.size for dim in shape)
 
 
-def image_dims(batch: Dimension, side: int, channels: int) -> Shape:
-    return [batch, Dimension("height", side), Dimension("width", side), Dimension("channels", channels)]
+def image_dims(batch: Dimension, size: Extent, channels: int) -> Shape:
+    return [batch, Dimension("height", size.height), Dimension("width", size.width), Dimension("channels", channels)]
 
 
-def one_image(side: int, channels: int) -> Shaped:
-    return Shaped(image_dims(ONE_EXAMPLE, side, channels))
+def size_of(images: Tensor) -> Extent:
+    return Extent(images.shape[1].size, images.shape[2].size)
+
+
+def one_image(size: Extent, channels: int) -> Shaped:
+    return Shaped(image_dims(ONE_EXAMPLE, size, channels))
 
 
 class Layers:
@@ -145,17 +151,19 @@ class Layers:
         return [self.dense(x, weight) for weight in weights]
 
     def convolution(self, x: Tensor, kernel: Tensor, bias: Tensor, stride: int, centred: bool) -> Tensor:
-        shape = image_dims(x.shape[0], -(-x.shape[1].size // stride), bias.shape[0].size)
+        shape = image_dims(x.shape[0], size_of(x).shrunk(stride), bias.shape[0].size)
         return self.product(shape, elements(kernel.shape[:-1]))
 
     def transposed_convolution(self, x: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
-        return self.product(image_dims(x.shape[0], x.shape[1].size * stride, bias.shape[0].size), 4 * x.shape[-1].size)
+        return self.product(
+            image_dims(x.shape[0], size_of(x).enlarged(stride), bias.shape[0].size), 4 * x.shape[-1].size
+        )
 
     def max_pool(self, x: Tensor, stride: int, overlap: int = 0) -> Tensor:
-        return Shaped(image_dims(x.shape[0], -(-x.shape[1].size // stride), x.shape[-1].size))
+        return Shaped(image_dims(x.shape[0], size_of(x).shrunk(stride), x.shape[-1].size))
 
     def repeat_pixels(self, x: Tensor, factor: int) -> Tensor:
-        return Shaped(image_dims(x.shape[0], x.shape[1].size * factor, x.shape[-1].size))
+        return Shaped(image_dims(x.shape[0], size_of(x).enlarged(factor), x.shape[-1].size))
 
     def _same_shape(self, x: Tensor, *others: Any) -> Tensor:
         return x

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.networks import side_networks
 from mesh_dalle.config.networks.layers import ONE_EXAMPLE, Description, Dimension, Layers, Role, Shaped, Tensor
 from mesh_dalle.config.schema import AttentionKind, DalleConfig
@@ -61,15 +62,17 @@ class TransformerLayers:
 
     def image_embeddings(self, tokens: Tensor, cells: Tensor) -> list[Tensor]:
         """Of the tokens, of the image's start and of the cells' places."""
-        grid = Dimension("grid", self.config.image_grid)
-        places = self._lookup("row", grid, cells // grid.size) + self._lookup("column", grid, cells % grid.size)
-        low, *high = self.config.token_parts
+        places, (low, *high) = self.places(cells), self.config.token_parts
         if high:
             codes = self._part("embedding/image", 0, tokens % low)
             codes += self._part("embedding/image_high", 1, tokens // low)
         else:
             codes = self._lookup("image", vocabulary(low), tokens)
         return [codes, self.weight("embedding/image_start", self.embed), places]
+
+    def places(self, cells: Tensor) -> Tensor:
+        rows, columns = (Dimension("grid", side) for side in self.config.grid)
+        return self._lookup("row", rows, cells // columns.size) + self._lookup("column", columns, cells % columns.size)
 
     def text_logits(self, x: Tensor) -> Tensor:
         """[batch x length, vocabulary]. Each kind of position pays only for its own vocabulary."""
@@ -117,22 +120,23 @@ def vocabulary(tokens: int) -> Dimension:
     return Dimension("vocab_dim", padded_vocabulary(tokens))
 
 
-def _attended_pairs(kind: AttentionKind, text: int, grid: int, conv_kernel: int) -> int:
+def _attended_pairs(kind: AttentionKind, text: int, grid: Extent, conv_kernel: int) -> int:
     """Query-key pairs in one head of one layer."""
-    cells, half = grid * grid, conv_kernel // 2
-    image_keys = {"dense": cells / 2, "row": grid + 1, "column": grid / 2, "conv": half * conv_kernel + half + 1}
+    cells, half = grid.area, conv_kernel // 2
+    window = half * conv_kernel + half + 1
+    image_keys = {"dense": cells / 2, "row": grid.width + 1, "column": grid.height / 2, "conv": window}
     return int(text * text / 2 + cells * (text + min(image_keys[kind], cells / 2)))
 
 
 def describe(config: DalleConfig, longest_caption: int | None) -> Description:
     net, encoder, kinds = Layers(Role.DALLE), Layers(Role.TEXT_ENCODER, passes=1, kept=0), config.attention_kinds
-    model, cells = TransformerLayers(net, config), config.image_grid**2
+    model, cells = TransformerLayers(net, config), config.grid.area
 
     def sequence(length: int, *dims: Dimension) -> Shaped:
         return Shaped([ONE_EXAMPLE, Dimension("length", length), *dims])
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pairs = _attended_pairs(kinds[layer], config.text_seq_len, config.image_grid, config.conv_kernel)
+        pairs = _attended_pairs(kinds[layer], config.text_seq_len, config.grid, config.conv_kernel)
         net.product([model.heads, Dimension("pairs", pairs)], model.head_size.size)
         return net.product(q.shape, pairs / config.sequence_length)
 

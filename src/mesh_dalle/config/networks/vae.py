@@ -110,25 +110,25 @@ class VaeLayers:
 def describe(config: VaeConfig) -> Description:
     if (layers := sum(depth for depth, _, _ in config.convblocks)) > _MOST_LAYERS:
         raise UserError(f"convblocks has {layers:,} layers; the limit is {_MOST_LAYERS:,}.")
-    model, side, stack = VaeLayers(net := Layers(Role.VAE), config), config.dataset.image_size, config.stack_factor
+    model, size, stack = VaeLayers(net := Layers(Role.VAE), config), config.dataset.size, config.stack_factor
 
-    model.coder.encode(one_image(side // stack, config.n_channels * stack**2))
+    model.coder.encode(one_image(size.shrunk(stack), config.n_channels * stack**2))
     logits, encoder_multiplies = net.results.pop(), net.multiplies
-    model.coder.decode(model.from_codes(one_image(config.image_grid, config.latent_channels)), model.output_channels)
+    model.coder.decode(model.from_codes(one_image(config.grid, config.latent_channels)), model.output_channels)
 
     # The perceptual network sees both pictures, and passes one gradient back. The discriminator learns from both, and
     # then does as the perceptual network does for one.
     perceptual, discriminator = Layers(Role.PERCEPTUAL, passes=3, kept=1), Layers(Role.DISCRIMINATOR, passes=8, kept=3)
     if config.perceptual_weight:
-        side_networks.resnet(perceptual, one_image(side, 3))
+        side_networks.resnet(perceptual, one_image(size, 3))
     if config.discriminator_weight:
-        side_networks.discriminator(discriminator, one_image(side, config.n_channels), config.discriminator_channels)
+        side_networks.discriminator(discriminator, one_image(size, config.n_channels), config.discriminator_channels)
     return Description(
         networks=[net, perceptual, discriminator],
         logits=logits,
         logit_bytes=4,
         logit_copies=3,  # with the soft codes
-        inputs={"image": ([side, side, config.n_channels], "uint8")},
+        inputs={"image": ([*size, config.n_channels], "uint8")},
         size_keys="convblocks or num_tokens",
         first_pass=encoder_multiplies if config.usage_weight else 0.0,
     )

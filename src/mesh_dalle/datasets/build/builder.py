@@ -266,7 +266,8 @@ class _Build:
             kept = SourceOptions.given_in(self.options) | {x: y for x, y in self.options.items() if x == "max_skipped"}
             built = counts | about | {"options": kept, "recipe": recipe}
             saved = vocabulary.save(out, self.settings.tokenizer, tokenizer)
-            manifest = Manifest(image_size=self.settings.image_size, tokenizer=saved, shards=written, build=built)
+            size, transparent = self.settings.image_size, self.settings.transparent
+            manifest = Manifest(image_size=size, transparent=transparent, tokenizer=saved, shards=written, build=built)
         manifest.write(out)
         if old:
             added = sum(manifest.records(name) - old.records(name) for name in _SIDES)

@@ -121,8 +121,8 @@ class Catalogue:
         planned = pickle.dumps((*place[:3], known.packed().hex(), captions))
         self._db.execute("INSERT INTO planned VALUES (?, ?)", (side, planned))
         self.counts["rows_merged"] += len(rows) - 1
-        self.counts["enlarged"] += known.is_enlarged(self._settings.image_size, self._settings.fit)
-        self.counts["much_cropped"] += known.share_cropped(self._settings.fit) > MUCH_CROPPED
+        self.counts["enlarged"] += known.is_enlarged(self._settings.size, self._settings.fit)
+        self.counts["much_cropped"] += known.share_cropped(self._settings.size, self._settings.fit) > MUCH_CROPPED
         self.counts["images_without_caption"] += not captions
         self.counts["blank"] += (is_blank := place[3])
         if is_blank and len(self.blank_images) < _BLANK_NAMED:

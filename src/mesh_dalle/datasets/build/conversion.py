@@ -37,19 +37,23 @@ class Converter:
         return [content if isinstance(content, Problem) else self.image(built, content) for built, content in batch]
 
     def image(self, built: bytes | None, content: str | bytes) -> Stored | Problem:
-        size, stored_format = self.settings.image_size, self.settings.stored_format
+        settings, size, stored_format = self.settings, max(self.settings.size), self.settings.stored_format
+        background = None if settings.transparent else images.parse_colour(settings.background)
         content = storage.read_bytes(content) if isinstance(content, str) else content
         try:
             source = images.Decoded(content, images.IDENTIFYING_SIZE if self.by_source else size)
             sharp = images.Decoded(content, size) if self.by_source and source.is_reduced_below(size) else source
-            pixels = sharp.square(size, self.settings.fit, images.parse_colour(self.settings.background))
+            pixels = sharp.fitted(settings.size, settings.fit, background, settings.resample)
         except images.BadImage as error:
             return Problem(error.reason, error.detail)
-        is_kept = built is not None and images.is_stored(content, size, stored_format)
+        is_kept = built is not None and images.is_stored(content, pixels, stored_format)
         image = content if is_kept else images.encode(pixels, stored_format)  # a JPEG would lose more each time
         known = source.identity() if self.by_source else stored_identity(image)
         if built and self.by_source:
-            known = identity.Identity.unpacked(built).at_most(known.short_side)
+            first = identity.Identity.unpacked(built)  # whose sides may have been stored in either order
+            sides = first.at_most(known.short_side) if settings.size.is_square else known
+            known = first._replace(width=sides.width, height=sides.height)
+        known = known.lying() if settings.size.is_square else known
         return Stored(image, known.packed(), identity.is_blank(pixels))
 
 

@@ -35,7 +35,7 @@ def _built_with(key: str, value: object) -> str:
 def _difference(earlier: Mapping[str, Any], recipe: Mapping[str, Any]) -> str | None:
     """Earlier releases' recipes lack some keys, and have the tokenizer's fingerprint after a colon in `content`."""
     for key, value in recipe.items():
-        own = earlier.get(key, value)
+        own = earlier.get(key, getattr(Settings, key) if earlier and key in ("resample", "transparent") else value)
         if key in _DIGESTS and str(own).partition(":")[0] != str(value):
             return "from other sources, or they have changed since"
         if key not in _DIGESTS and own != value and (key, value) != ("eval_fraction", None):

@@ -9,6 +9,8 @@ import cv2
 import google_crc32c
 import numpy as np
 
+from mesh_dalle.config.extent import Extent
+
 FEATURE = "identity"  # of a record
 THUMBNAIL_SIDE = 8
 THUMBNAIL_BYTES = 3 * THUMBNAIL_SIDE**2
@@ -19,18 +21,18 @@ _BLANK_RANGE = 4  # levels
 
 class Identity(NamedTuple):
     digest: bytes  # equal for identical pictures
-    long_side: int  # at the source, in pixels
-    short_side: int
+    width: int  # at the source, in pixels
+    height: int
     thumbnail: bytes  # of the central square, in YCrCb, where JPEG's rough colours count for less
 
     @classmethod
-    def of(cls, planes: list[np.ndarray], sides: tuple[int, int], thumbnail: np.ndarray) -> "Identity":
+    def of(cls, planes: list[np.ndarray], sides: Extent, thumbnail: np.ndarray) -> "Identity":
         """Hashing every pixel would take as long as decoding it. The checksums only tell equal thumbnails apart."""
         if not is_blank(thumbnail):  # which has nothing but its exact colour to tell it by
             thumbnail = cv2.cvtColor(thumbnail, cv2.COLOR_RGB2YCrCb)
         about = repr([sorted(sides), *map(google_crc32c.value, planes)]).encode()
         digest = hashlib.sha256(about + thumbnail.tobytes()).digest()[:16]
-        return cls(digest, max(sides), min(sides), thumbnail.tobytes())
+        return cls(digest, sides.width, sides.height, thumbnail.tobytes())
 
     @classmethod
     def unpacked(cls, packed: bytes) -> "Identity":
@@ -39,16 +41,25 @@ class Identity(NamedTuple):
     def packed(self) -> bytes:
         return _LAYOUT.pack(*self)
 
+    @property
+    def short_side(self) -> int:
+        return min(self.width, self.height)
+
+    def lying(self) -> "Identity":
+        """With the longer side first, as a dataset of squares stores it."""
+        return self._replace(width=max(self.width, self.height), height=self.short_side)
+
     def at_most(self, side: int) -> "Identity":
-        """Of a picture that is at hand only as a stored square."""
+        """Of a picture that is at hand only as another dataset stored it."""
         factor = min(1, side / self.short_side)
-        return self._replace(long_side=round(self.long_side * factor), short_side=round(self.short_side * factor))
+        return self._replace(width=round(self.width * factor), height=round(self.height * factor))
 
-    def share_cropped(self, fit: str) -> float:
-        return 1 - self.short_side / self.long_side if fit == "crop" else 0.0
+    def share_cropped(self, size: Extent, fit: str) -> float:
+        least, most = sorted([self.width * size.height, self.height * size.width])
+        return 1 - least / most if fit == "crop" else 0.0
 
-    def is_enlarged(self, size: int, fit: str) -> bool:
-        return (self.short_side if fit == "crop" else self.long_side) < size
+    def is_enlarged(self, size: Extent, fit: str) -> bool:
+        return (any if fit == "crop" else all)([self.width < size.width, self.height < size.height])
 
 
 def thumbnail_of(square: np.ndarray) -> np.ndarray:

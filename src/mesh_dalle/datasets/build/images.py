@@ -1,4 +1,4 @@
-"""Image files to square 8-bit RGB pictures, as a viewer shows them."""
+"""Image files to 8-bit pictures of one size, as a viewer shows them."""
 
 import io
 import math
@@ -15,13 +15,15 @@ import pillow_heif
 from PIL import Image, ImageColor, PngImagePlugin, UnidentifiedImageError
 
 from mesh_dalle import storage
-from mesh_dalle.datasets.build import identity, profiles, salvage
+from mesh_dalle.config.extent import Extent, Spelt
+from mesh_dalle.datasets.build import identity, profiles, resizing, salvage
+from mesh_dalle.datasets.build.resizing import Resample, centre, rgb
 from mesh_dalle.datasets.build.sources.rows import IN_LFS, LFS_POINTER
 from mesh_dalle.errors import UserError, is_out_of_memory
 
 MAX_PIXELS = 175_000_000  # just under the point where Pillow itself refuses
 IDENTIFYING_SIZE = 256  # a JPEG is identified as it decodes for this size, whatever size is stored
-WHITE = (255, 255, 255)
+WHITE, BLACK = (255, 255, 255), (0, 0, 0)
 
 Colour = tuple[int, int, int]
 Fit = Literal["crop", "pad"]
@@ -74,7 +76,7 @@ def check_background(text: str) -> None:
     if not 0 <= min(levels) <= max(levels) <= 255:
         raise UserError(f"--background {text!r} is not a colour: each level must be from 0 to 255. {remedy}")
     if min(levels[3:], default=255) < 255:
-        raise UserError(f"--background {text!r} is transparent, but the stored images are opaque. {remedy}")
+        raise UserError(f"--background {text!r} is transparent. To keep transparency, pass --transparent. {remedy}")
 
 
 class Decoded:
@@ -88,6 +90,22 @@ class Decoded:
         self._image = image.convert("RGBA") if image.has_transparency_data and image.mode != "RGBA" else image
         self._flattened = cache(partial(_flattened, self._image))
 
+    @property
+    def size(self) -> Extent:
+        """In the file, once it is upright."""
+        long, short = max(self._sides), min(self._sides)
+        return Extent(long, short) if self._image.height > self._image.width else Extent(short, long)
+
+    @property
+    def decoded_size(self) -> Extent:
+        """Less than `size`, for a large JPEG."""
+        return Extent(self._image.height, self._image.width)
+
+    def opacity(self) -> np.ndarray | None:
+        """None if all of it is opaque."""
+        alpha = self._image.getchannel("A") if self._image.mode == "RGBA" else None
+        return None if alpha is None or alpha.getextrema() == (255, 255) else np.asarray(alpha)
+
     def is_reduced_below(self, size: int) -> bool:
         return min(self._image.size) < min(2 * size, *self._sides)
 
@@ -96,59 +114,65 @@ class Decoded:
         return np.asarray(self._transform.apply(Image.fromarray(pixels))) if self._transform else pixels
 
     def identity(self) -> identity.Identity:
-        pixels = self._flattened(WHITE)
-        alpha = self._image.getchannel("A") if self._image.mode == "RGBA" else None
-        planes = [_rgb(pixels)] + ([] if alpha is None or alpha.getextrema() == (255, 255) else [np.asarray(alpha)])
-        thumbnail = identity.thumbnail_of(_centre(planes[0]))
+        planes = [rgb(self._flattened(WHITE))] + ([] if (opacity := self.opacity()) is None else [opacity])
+        thumbnail = identity.thumbnail_of(centre(planes[0]))
         if planes[1:] and identity.is_blank(thumbnail):  # white on transparent
-            thumbnail = identity.thumbnail_of(_centre(_rgb(self._flattened((0, 0, 0)))))
-        return identity.Identity.of(planes, self._sides, self._in_srgb(thumbnail))
+            thumbnail = identity.thumbnail_of(centre(rgb(self._flattened(BLACK))))
+        return identity.Identity.of(planes, self.size, self._in_srgb(thumbnail))
 
-    def square(self, size: int, fit: Fit, background: Colour) -> np.ndarray:
-        """uint8 [size, size, 3]."""
+    def fitted(self, size: Extent, fit: Fit, background: Colour | None, resample: Resample = "smooth") -> np.ndarray:
+        """uint8 [height, width, 3]. With no background it keeps its transparency, as a fourth channel."""
         if fit == "crop":
-            return self._in_srgb(_resize(_centre(self._on(background)), size, size))
-        height, width, _ = (whole := self.whole(size, background)).shape
-        left, top = (size - width) // 2, (size - height) // 2
-        padded = np.full((size, size, 3), background, np.uint8)
-        padded[top : top + height, left : left + width] = whole
-        return padded
+            return self._resized(centre(self._on(background), size), size, background, resample)
+        return resizing.padded(self.whole(size, background, resample), size, background or (0, 0, 0, 0))
 
-    def whole(self, size: int, background: Colour) -> np.ndarray:
-        """With its own shape, and a longer side of `size`."""
-        pixels = self._on(background)
-        height, width = (max(1, round(length * size / max(pixels.shape[:2]))) for length in pixels.shape[:2])
-        return self._in_srgb(_resize(pixels, width, height))
+    def whole(self, size: Extent, background: Colour | None, resample: Resample = "smooth") -> np.ndarray:
+        """With its own shape, and as large as fits in `size`."""
+        return self._resized(pixels := self._on(background), resizing.within(pixels, size), background, resample)
 
-    def _on(self, background: Colour) -> np.ndarray:
-        return self._flattened(background if self._image.mode == "RGBA" else WHITE)
+    def _on(self, background: Colour | None) -> np.ndarray:
+        if self._image.mode != "RGBA":
+            return self._flattened(WHITE)
+        return self._flattened(background) if background else np.asarray(self._image)
+
+    def _resized(self, pixels: np.ndarray, size: Extent, background: Colour | None, resample: Resample) -> np.ndarray:
+        if self._image.mode == "RGBA" and not background:
+            return resizing.transparent(pixels, size, resample)
+        opaque = self._in_srgb(resizing.opaque(pixels, size, resample))
+        return opaque if background else cv2.cvtColor(opaque, cv2.COLOR_RGB2RGBA)
 
 
-def square(file: bytes | Image.Image, size: int, fit: Fit = "crop", background: Colour = WHITE) -> np.ndarray:
+def fitted(file: bytes | Image.Image, size: Spelt, fit: Fit = "crop", background: Colour | None = WHITE) -> np.ndarray:
     """As a dataset stores it."""
-    return Decoded(file, max(size, IDENTIFYING_SIZE)).square(size, fit, background)
+    return Decoded(file, max(*Extent.of(size), IDENTIFYING_SIZE)).fitted(Extent.of(size), fit, background)
 
 
-def load_image(path: str, size: int, fit: Fit = "crop", background: Colour = WHITE) -> np.ndarray:
-    """uint8 [size, size, 3]."""
+def opened(path: str, size: int) -> Decoded:
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"There is no image file at {path}.")
     try:
-        return square(storage.read_bytes(path), size, fit, background).copy()
+        return Decoded(storage.read_bytes(path), max(size, IDENTIFYING_SIZE))
     except BadImage as error:
         raise UserError(f"Cannot use {path} ({error}).") from error
 
 
+def load_image(path: str, size: int, fit: Fit = "crop", background: Colour | None = WHITE) -> np.ndarray:
+    return opened(path, size).fitted(Extent(size, size), fit, background).copy()
+
+
 def encode(pixels: np.ndarray, image_format: str) -> bytes:
-    """A `png` or `jpeg` file of an RGB picture."""
+    """A `png` or `jpeg` file of an RGB picture, or a `png` of an RGBA one, without the colours that do not show."""
+    if pixels.shape[2] == 4:
+        return cv2.imencode(".png", cv2.cvtColor(pixels * (pixels[..., 3:] > 0), cv2.COLOR_RGBA2BGRA))[1].tobytes()
     options = _JPEG_OPTIONS if image_format == "jpeg" else ()
     return cv2.imencode(f".{image_format}", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1].tobytes()
 
 
-def is_stored(content: bytes, size: int, image_format: str) -> bool:
-    """Whether `encode` could have made this file."""
+def is_stored(content: bytes, pixels: np.ndarray, image_format: str) -> bool:
+    """Whether `encode` could have made this file from such pixels."""
     with suppress(UnidentifiedImageError):
-        return Image.open(io.BytesIO(content), formats=[image_format.upper()]).size == (size, size)
+        image = Image.open(io.BytesIO(content), formats=[image_format.upper()])
+        return (image.height, image.width, len(image.getbands())) == pixels.shape
     return False
 
 
@@ -238,25 +262,3 @@ def _flattened(image: Image.Image, background: Colour) -> np.ndarray:
     else:
         flat = image if image.mode == "RGB" else image.convert("RGB")
     return np.frombuffer(flat.tobytes("raw", "RGBX"), np.uint8).reshape(flat.height, flat.width, 4)
-
-
-def _rgb(pixels: np.ndarray) -> np.ndarray:
-    return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
-
-
-def _centre(pixels: np.ndarray) -> np.ndarray:
-    side = min(pixels.shape[:2])
-    top, left = ((length - side) // 2 for length in pixels.shape[:2])
-    return pixels[top : top + side, left : left + side]
-
-
-def _resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Of OpenCV's filters only INTER_AREA is antialiased, and it is blocky when it enlarges."""
-    ratio = max(pixels.shape[:2]) / max(width, height)
-    if not 1.4 < ratio < 2:
-        return cv2.resize(
-            _rgb(pixels), (width, height), interpolation=cv2.INTER_AREA if ratio >= 1 else cv2.INTER_CUBIC
-        )
-    # Exact halving is vectorised: this detour has the same frequency response at half the cost.
-    doubled = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_LINEAR)
-    return _rgb(cv2.resize(doubled, (width, height), interpolation=cv2.INTER_AREA))

@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from mesh_dalle import storage
+from mesh_dalle.config.extent import Extent, Spelt, sides_up_to
 from mesh_dalle.config.options import Options, option
 from mesh_dalle.errors import UserError
 
 MAX_IMAGE_SIZE = 2048
+StoredSize = Annotated[Spelt, sides_up_to(MAX_IMAGE_SIZE)]
 MAX_LOSSLESS_SIZE = 128
 MAX_BPE_VARIANTS = 100
 MAX_VOCAB_SIZE = 1_000_000
@@ -98,13 +100,13 @@ class SourceOptions(_BuildOptions):
 class Settings(_BuildOptions):
     """With the rows, these decide every byte of a dataset."""
 
-    image_size: int = option(
-        MISSING, "N", "the stored images' side, in pixels", f"from 1 to {MAX_IMAGE_SIZE}", ge=1, le=MAX_IMAGE_SIZE
-    )
-    fit: Literal["crop", "pad"] = option("crop", None, "crop to the centre, or pad to a square")
+    image_size: StoredSize = option(MISSING, "N|WxH", "the stored images' side, or width and height")  # noqa: RUF009
+    fit: Literal["crop", "pad"] = option("crop", None, "crop to the centre, or pad to that shape")
+    resample: Literal["smooth", "nearest"] = option("smooth", None, "nearest adds no colour, and is for pixel art")
+    transparent: bool = option(False, None, "keep transparency, in place of filling it with --background")
     background: str = option("white", "COLOUR", "the colour of padding and transparency: a name or #rrggbb")
     image_format: Literal["auto", "png", "jpeg"] = option(
-        "auto", None, f"auto is PNG up to {MAX_LOSSLESS_SIZE} pixels, then JPEG"
+        "auto", None, f"auto is JPEG for smooth, opaque pictures over {MAX_LOSSLESS_SIZE} pixels, and else PNG"
     )
     tokenizer: str = option("bpe", "NAME", "bpe (trained on these captions), gpt2, a Hugging Face name, or a path")
     vocab_size: int = option(
@@ -138,18 +140,30 @@ class Settings(_BuildOptions):
             raise UserError(f"--vocab-size cannot change {settings.tokenizer}. Leave it out, or pass --add-words.")
         if "bpe_variants" in given and not settings.bpe_dropout:
             raise UserError("--bpe-variants needs --bpe-dropout, such as 0.1.")
+        if settings.transparent and "background" in given:
+            raise UserError("--transparent leaves nothing for --background to fill. Leave one out.")
+        if settings.needs_png and settings.image_format == "jpeg":
+            raise UserError("A JPEG keeps neither transparency nor exact colours. Leave --image-format out.")
         return settings
+
+    @property
+    def size(self) -> Extent:
+        return Extent.of(self.image_size)
+
+    @property
+    def needs_png(self) -> bool:
+        return self.transparent or self.resample == "nearest"
 
     @property
     def part_size(self) -> int:
         """The most images whose conversion an interruption loses."""
-        return min(self.shard_size, SHARD_BYTES // self.image_size**2)
+        return min(self.shard_size, SHARD_BYTES // self.size.area)
 
     @property
     def stored_format(self) -> str:
         if self.image_format != "auto":
             return self.image_format
-        return "png" if self.image_size <= MAX_LOSSLESS_SIZE else "jpeg"
+        return "png" if self.needs_png or self.size.area <= MAX_LOSSLESS_SIZE**2 else "jpeg"
 
 
 @dataclass(frozen=True)

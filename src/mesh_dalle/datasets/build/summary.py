@@ -34,11 +34,11 @@ _WARNINGS = {
 
 
 def show(manifest: Manifest, out: str) -> None:
-    counts, size = manifest.build, manifest.image_size
+    counts, size = manifest.build, manifest.size
     train, held_out = manifest.records("train"), manifest.records("eval")
     # --overwrite would lose what was appended, or the split of an earlier release's dataset.
     again = ", with --overwrite" if manifest.has_identities and "appended" not in counts else ", in another --out"
-    say(f"{out} holds {train:,} training and {held_out:,} eval images of {size}x{size}, from {counts['rows']:,} rows.")
+    say(f"{out} holds {train:,} training and {held_out:,} eval images of {size}, from {counts['rows']:,} rows.")
     for tell, table in ((say, _NOTES), (warn, _WARNINGS)):
         for key, (what, advice) in table.items():
             if counts.get(key) and (

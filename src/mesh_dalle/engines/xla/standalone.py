@@ -56,14 +56,14 @@ def token_ids(folder: Path, prompt: str) -> tuple[list[int], int]:
 
 
 def draw(folder: Path, prompt: str, seed: int = 0, guidance: float = 1.0) -> np.ndarray:
-    """uint8 [size, size, channels]: the first picture that `mesh-dalle sample` draws with these settings."""
+    """uint8 [height, width, channels]: the first picture that `mesh-dalle sample` draws with these settings."""
     text, padding = token_ids(folder, prompt)
     noise = np.frombuffer(hashlib.blake2b(f"{seed} {text} 0".encode(), digest_size=4).digest(), "<i4")
     controls = {"guidance": guidance, "plausibility": 0.1 * (guidance > 1), "temperature": 1, "top_k": 0, "top_p": 1}
     program = "sample" if guidance == 1 else "sample_in_two_passes"
     tokens = run(folder, program, text=text, contrast=padding, given=-1, noise=noise, **controls)["tokens"]
-    side = round(len(tokens) ** 0.5)
-    return run(folder / "vae", "decode", tokens=tokens.reshape(side, side))["image"].astype(np.uint8)
+    rows = int(str(json.loads((folder / "config.json").read_bytes())["image_grid"]).split("x")[-1])
+    return run(folder / "vae", "decode", tokens=tokens.reshape(rows, -1))["image"].astype(np.uint8)
 
 
 def main(folder: Path) -> None:
@@ -79,6 +79,9 @@ def main(folder: Path) -> None:
         parser.error("--guidance must be 0 or more.")
     if Image.registered_extensions().get(args.out.suffix.lower()) not in Image.SAVE or args.out.is_dir():
         parser.error("--out must name a picture's file, such as fox.png.")
+    is_transparent = json.loads((folder / "config.json").read_bytes())["n_channels"] == 4
+    if is_transparent and args.out.suffix.lower() not in (".png", ".webp"):
+        parser.error("this model's pictures are transparent, so --out must end in .png or .webp.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     picture = draw(folder, args.prompt, args.seed, args.guidance)
     Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture).save(args.out)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.schema import AttentionKind
 from mesh_dalle.models.ops import kernels, noise
 from mesh_dalle.models.ops.layers import reshape
@@ -25,26 +26,27 @@ Gradients = Callable[[tf.Tensor], tuple[tf.Tensor, ...]]
 class Pattern:
     kind: AttentionKind
     text: int  # positions, which every later one sees
-    grid: int
+    grid: Extent
     conv_kernel: int
 
     @property
     def rows_back(self) -> int:
         """How many earlier rows of the grid a row or convolutional window touches."""
-        return min(self.grid - 1, 1 if self.kind == "row" else math.ceil(self.conv_kernel // 2 * (1 + 1 / self.grid)))
+        height, width = self.grid
+        return min(height - 1, 1 if self.kind == "row" else math.ceil(self.conv_kernel // 2 * (1 + 1 / width)))
 
     def visible(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """By position. Windows follow raster order, so they wrap around the image's sides. A key at -1 is padding."""
-        distance, half = queries - keys, self.conv_kernel // 2
+        distance, half, width = queries - keys, self.conv_kernel // 2, self.grid.width
         causal = (distance >= 0) & (keys >= 0)
         if self.kind == "dense":
             return causal
         if self.kind == "row":
-            near = distance <= self.grid
+            near = distance <= width
         elif self.kind == "column":
-            near = tf.equal(distance % self.grid, 0)
+            near = tf.equal(distance % width, 0)
         else:
-            near = (distance <= half * self.grid + half) & ((distance + half) % self.grid <= 2 * half)
+            near = (distance <= half * width + half) & ((distance + half) % width <= 2 * half)
         return causal & (near | (keys < self.text))
 
 
@@ -148,33 +150,42 @@ class _Lines:
 
     pattern: Pattern
 
-    def _grid(self, x: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(x, [*x.shape[:2], self.pattern.grid, self.pattern.grid, x.shape[-1]])
+    @property
+    def _lines(self) -> tuple[int, int]:
+        """How many there are, and their length."""
+        height, width = self.pattern.grid
+        return (width, height) if self.pattern.kind == "column" else (height, width)
 
-    def reorder(self, x: tf.Tensor) -> tf.Tensor:
-        """To line order and, being its own inverse, back."""
-        return _ungrouped(tf.transpose(self._grid(x), [0, 1, 3, 2, 4])) if self.pattern.kind == "column" else x
+    def _split(self, x: tf.Tensor, sides: tuple[int, int]) -> tf.Tensor:
+        return tf.reshape(x, [*x.shape[:2], *sides, x.shape[-1]])
+
+    def reorder(self, x: tf.Tensor, *, back: bool = False) -> tf.Tensor:
+        """From raster order to line order."""
+        if self.pattern.kind != "column":
+            return x
+        return _ungrouped(tf.transpose(self._split(x, self._lines if back else self.pattern.grid), [0, 1, 3, 2, 4]))
 
     def windows(self, x: tf.Tensor) -> tf.Tensor:
+        lines = self._split(self.reorder(x), self._lines)
         if self.pattern.kind == "column":
-            return self._grid(self.reorder(x))
-        back, rows = self.pattern.rows_back, self.pattern.grid
-        padded = tf.pad(self._grid(x), [[0, 0], [0, 0], [back, 0], [0, 0], [0, 0]])
+            return lines
+        back, rows = self.pattern.rows_back, self.pattern.grid.height
+        padded = tf.pad(lines, [[0, 0], [0, 0], [back, 0], [0, 0], [0, 0]])
         return tf.concat([padded[:, :, first : first + rows] for first in range(back + 1)], 3)
 
     def windows_gradient(self, dx: tf.Tensor) -> tf.Tensor:
         if self.pattern.kind == "column":
-            return self.reorder(_ungrouped(dx))
+            return self.reorder(_ungrouped(dx), back=True)
         parts = reversed(tf.split(dx, self.pattern.rows_back + 1, 3))
         moved = [tf.pad(p[:, :, up:], [[0, 0], [0, 0], [0, up], [0, 0], [0, 0]]) for up, p in enumerate(parts)]
         return _ungrouped(reduce(tf.add, moved))
 
     def positions(self) -> Pair:
         """Of the queries [cells] and of the keys that each is given [cells, text + window]."""
-        text, grid = self.pattern.text, self.pattern.grid
-        image = tf.reshape(tf.range(text, text + grid * grid), [1, 1, -1, 1])
-        window = tf.repeat(self.windows(image + 1)[0, 0, :, :, 0] - 1, grid, axis=0)
-        return self.reorder(image)[0, 0, :, 0], tf.concat([tf.tile(tf.range(text)[None], [grid * grid, 1]), window], 1)
+        text, cells = self.pattern.text, self.pattern.grid.area
+        image = tf.reshape(tf.range(text, text + cells), [1, 1, -1, 1])
+        window = tf.repeat(self.windows(image + 1)[0, 0, :, :, 0] - 1, self._lines[1], axis=0)
+        return self.reorder(image)[0, 0, :, 0], tf.concat([tf.tile(tf.range(text)[None], [cells, 1]), window], 1)
 
 
 def _sparse(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, masks: _Masks) -> tuple[tf.Tensor, Gradients]:
@@ -191,9 +202,9 @@ def _sparse(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, masks: _Masks) -> tuple[tf
             tf.concat([from_text + shared, lines.windows_gradient(windows)], 2)
             for from_text, (shared, windows) in ((dk_text, dks), (dv_text, dvs))
         )
-        return tf.concat([dq_text, lines.reorder(dq_image)], 2), dk, dv
+        return tf.concat([dq_text, lines.reorder(dq_image, back=True)], 2), dk, dv
 
-    return tf.concat([out_text, lines.reorder(out_image)], 2), backward
+    return tf.concat([out_text, lines.reorder(out_image, back=True)], 2), backward
 
 
 def attend(

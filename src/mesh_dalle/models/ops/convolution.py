@@ -1,6 +1,6 @@
 """Image layers, on tensors of shape [batch, height, width, channels]. Only the batch may be split."""
 
-from mesh_dalle.config.networks.layers import image_dims
+from mesh_dalle.config.networks.layers import image_dims, size_of
 from mesh_dalle.models.ops import kernels, layers
 from mesh_dalle.runtime.compat import mtf, tf
 
@@ -18,18 +18,18 @@ def convolution(x: mtf.Tensor, kernel: mtf.Tensor, bias: mtf.Tensor, stride: int
             return tf.reshape(y, [*x.shape[:3], channels])
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, padding), bias)
 
-    dims = image_dims(x.shape[0], -(-x.shape[1].size // stride), channels)
+    dims = image_dims(x.shape[0], size_of(x).shrunk(stride), channels)
     return kernels.apply(convolution, [x, kernel, bias], dims)
 
 
 def transposed_convolution(x: mtf.Tensor, kernel: mtf.Tensor, bias: mtf.Tensor, stride: int) -> mtf.Tensor:
-    side, channels = x.shape[1].size * stride, bias.size
+    size, channels = size_of(x).enlarged(stride), bias.size
 
     def transposed_convolution(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-        y = tf.nn.conv2d_transpose(x, tf.cast(kernel, x.dtype), [x.shape[0], side, side, channels], stride)
+        y = tf.nn.conv2d_transpose(x, tf.cast(kernel, x.dtype), [x.shape[0], *size, channels], stride)
         return tf.nn.bias_add(y, tf.cast(bias, x.dtype))
 
-    return kernels.apply(transposed_convolution, [x, kernel, bias], image_dims(x.shape[0], side, channels))
+    return kernels.apply(transposed_convolution, [x, kernel, bias], image_dims(x.shape[0], size, channels))
 
 
 def group_norm(x: mtf.Tensor, gain: mtf.Tensor, bias: mtf.Tensor, groups: int) -> mtf.Tensor:
@@ -58,20 +58,20 @@ def max_pool(x: mtf.Tensor, stride: int, overlap: int = 0) -> mtf.Tensor:
         padded = tf.pad(x, [[0, 0], *[[overlap] * 2] * 2, [0, 0]]) if overlap else x
         return tf.nn.max_pool2d(padded, stride + overlap, stride, "VALID")
 
-    dims = image_dims(x.shape[0], -(-x.shape[1].size // stride), x.shape[3].size)
+    dims = image_dims(x.shape[0], size_of(x).shrunk(stride), x.shape[3].size)
     return x if stride == 1 else kernels.apply(max_pool, [x], dims)
 
 
 def repeat_pixels(x: mtf.Tensor, factor: int) -> mtf.Tensor:
-    batch, _, side, channels = x.shape.dims
+    size, channels = size_of(x), x.shape[3].size
 
     def repeat(x: tf.Tensor) -> tuple[tf.Tensor, kernels.Backward]:
-        blocks = [x.shape[0], side.size, factor, side.size, factor, channels.size]
+        blocks = [x.shape[0], size.height, factor, size.width, factor, channels]
         y = tf.broadcast_to(x[:, :, None, :, None], blocks)
-        y = tf.reshape(y, [x.shape[0], side.size * factor, side.size * factor, channels.size])
+        y = tf.reshape(y, [x.shape[0], *size.enlarged(factor), channels])
         return y, lambda dy: [tf.reduce_sum(tf.reshape(dy, blocks), [2, 4])]
 
-    dims = image_dims(batch, side.size * factor, channels.size)
+    dims = image_dims(x.shape[0], size.enlarged(factor), channels)
     return x if factor == 1 else kernels.custom(repeat, [x], (dims, x.dtype))[0]
 
 
@@ -79,7 +79,7 @@ def space_to_depth(x: mtf.Tensor, factor: int) -> mtf.Tensor:
     def space_to_depth(x: tf.Tensor) -> tf.Tensor:
         return tf.nn.space_to_depth(x, factor)
 
-    dims = image_dims(x.shape[0], x.shape[1].size // factor, x.shape[3].size * factor**2)
+    dims = image_dims(x.shape[0], size_of(x).shrunk(factor), x.shape[3].size * factor**2)
     return x if factor == 1 else kernels.apply(space_to_depth, [x], dims)
 
 
@@ -87,5 +87,5 @@ def depth_to_space(x: mtf.Tensor, factor: int) -> mtf.Tensor:
     def depth_to_space(x: tf.Tensor) -> tf.Tensor:
         return tf.nn.depth_to_space(x, factor)
 
-    dims = image_dims(x.shape[0], x.shape[1].size * factor, x.shape[3].size // factor**2)
+    dims = image_dims(x.shape[0], size_of(x).enlarged(factor), x.shape[3].size // factor**2)
     return x if factor == 1 else kernels.apply(depth_to_space, [x], dims)

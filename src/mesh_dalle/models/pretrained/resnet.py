@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mesh_dalle.config.networks.layers import Layers, Role, image_dims, one_image
+from mesh_dalle.config.extent import Extent
+from mesh_dalle.config.networks.layers import Layers, Role, image_dims, one_image, size_of
 from mesh_dalle.config.networks.side_networks import resnet
 from mesh_dalle.models.ops import kernels
 from mesh_dalle.models.ops.network import Network
@@ -14,12 +15,13 @@ _BATCH_NORM_EPSILON = 1e-5
 
 
 def features(image: mtf.Tensor, dtype: tf.DType) -> list[mtf.Tensor]:
-    """Of pixels from 0 to 1."""
+    """Of pixels from 0 to 1. Transparent ones come premultiplied, and are seen on white."""
 
     def standardise(x: tf.Tensor) -> tf.Tensor:
+        x = x[..., :3] + (1 - x[..., 3:]) if x.shape[-1] == 4 else x
         return tf.cast((x - _MEAN) / _DEVIATION, dtype)  # which turns grey into three channels
 
-    x = kernels.apply(standardise, [image], image_dims(image.shape[0], image.shape[1].size, 3), dtype)
+    x = kernels.apply(standardise, [image], image_dims(image.shape[0], size_of(image), 3), dtype)
     return resnet(Network(image.mesh, Role.PERCEPTUAL, dtype), x)
 
 
@@ -50,5 +52,5 @@ def read_weights(name: str) -> Named:
     if keys.get("architecture") != "resnet18" or statistics != [_MEAN, _DEVIATION]:
         raise files.refusal("only timm's resnet18 with ImageNet's pixel statistics is implemented.")
     tensors = files.tensors("model")
-    resnet(net := Layers(Role.PERCEPTUAL), one_image(32, 3))
+    resnet(net := Layers(Role.PERCEPTUAL), one_image(Extent(32, 32), 3))
     return tensors.checked(net.shapes(), convert)

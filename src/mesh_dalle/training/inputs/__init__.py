@@ -3,6 +3,7 @@
 import os
 
 from mesh_dalle import storage
+from mesh_dalle.config.extent import Extent
 from mesh_dalle.config.loading import replace
 from mesh_dalle.config.schema import NAMES_OR_PATHS, Config, VaeConfig
 from mesh_dalle.datasets.splits import find_splits
@@ -38,6 +39,18 @@ def _resolved(config: Config, resumed: StoredModel | None, earlier: StoredModel 
     return schedules.carried_on(resumed.config, config, resumed.step) if resumed else config
 
 
+def _tell_of_resizing(stored: Extent, size: Extent, *, is_resumed: bool) -> None:
+    if not stored.is_shaped_like(size):
+        warn(
+            f"the dataset's images are {stored}, and are cropped to the VAE's {size}. To keep them whole, train the "
+            f"VAE with --set dataset.image_size={stored.spelt}."
+        )
+    elif stored.area < size.area:
+        warn(f"the dataset's images are {stored}, and are enlarged to the VAE's {size}.")
+    elif stored != size and not is_resumed:
+        say(f"The dataset's images are {stored}, and are shrunk to the VAE's {size}.")
+
+
 def find_inputs(config: Config, processes: Processes, resumed: StoredModel | None) -> Inputs:
     """Changes nothing on disk. `resumed` is the run at `model_path`, if training carries on from it."""
     init_from = StoredModel.open(config.init_from) if config.init_from and not resumed else None
@@ -55,11 +68,8 @@ def find_inputs(config: Config, processes: Processes, resumed: StoredModel | Non
     for source in inputs.sources:  # tokens are cached beside the data
         export_folder.check_outside(source.folder, *config.data_paths.values())
 
-    stored_size, size = splits.train.manifest and splits.train.manifest.image_size, inputs.config.dataset.image_size
-    if stored_size and stored_size < size:
-        warn(f"the dataset's images have {stored_size} pixels a side, and are enlarged to the VAE's {size}.")
-    if stored_size and stored_size > size and not resumed:
-        say(f"The dataset's images have {stored_size} pixels a side, and are shrunk to the VAE's {size}.")
+    if splits.train.manifest:
+        _tell_of_resizing(splits.train.manifest.size, inputs.config.dataset.size, is_resumed=bool(resumed))
     facts = {"The train data's fingerprint": splits.fingerprint}
     facts |= {"The eval data's fingerprint": splits.eval.fingerprint} if splits.eval else {}
     steps = {f"The step of {source.folder}": source.step for source in inputs.sources}

@@ -20,6 +20,7 @@ def own_config(run: StoredModel) -> str:
 
 class Inputs(ABC):
     config: Config  # with absolute paths, and every size that the data and the VAE decide
+    hides_words = False  # whether its tokenizer is an export's that does
 
     def __init__(self, config: Any, splits: Splits, resumed: StoredModel | None, init_from: StoredModel | None) -> None:
         self.splits, self.resumed, self.init_from = splits, resumed, init_from

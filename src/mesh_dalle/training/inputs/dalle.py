@@ -111,8 +111,8 @@ class DalleInputs(Inputs):
         resized = resized_for(config, vae.config)
         self.vae = vae if resized == vae.config else dataclasses.replace(vae, config=resized)
         self.sources.append(self.vae)
+        self.hides_words = bool(self.tokenizer.hidden_words)
         self.facts = {
-            "format_version": 2 if self.tokenizer.hidden_words else 1,
             "tokenizer_fingerprint": self.tokenizer.fingerprint,
             "vae_fingerprint": self.vae.fingerprint,
         }
@@ -138,7 +138,7 @@ class DalleInputs(Inputs):
         old, new = source.config.architecture, self.config.architecture
         if old["text_encoder"] == NO_PATH and new["text_encoder"]:  # an export holds its encoder, but not its path
             del old["text_encoder"]
-        return old | {key: max(old[key], new[key]) for key in growth.KEYS if self.init_from}
+        return old | {key: new[key] for key in growth.KEYS if self.init_from and growth.holds(new[key], old[key])}
 
     def first_weights(self) -> Checkpoint | None:
         config, source = self.config, self.init_from

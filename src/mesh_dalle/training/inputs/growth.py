@@ -2,11 +2,17 @@
 
 import numpy as np
 
+from mesh_dalle.config.extent import Extent, Spelt
 from mesh_dalle.config.schema import DalleConfig
 from mesh_dalle.config.vocabularies import padded_vocabulary
 from mesh_dalle.datasets.tokenizer import Tokenizer
 
 KEYS = ("text_seq_len", "image_grid", "text_vocab_size")
+
+
+def holds(new: Spelt, old: Spelt) -> bool:
+    """Whether one of `KEYS` has only grown."""
+    return Extent.of(new).covers(Extent.of(old))
 
 
 def _stretched(table: np.ndarray, rows: int) -> np.ndarray:
@@ -27,7 +33,7 @@ def grown(name: str, weight: np.ndarray, config: DalleConfig, old: Tokenizer, ne
     if name in ("embedding/text_position", "embedding/text_padding"):
         return np.pad(weight, [[0, config.text_seq_len - len(weight)], [0, 0]], "edge")
     if name in ("embedding/row", "embedding/column"):
-        return _stretched(weight, config.image_grid)
+        return _stretched(weight, config.grid.height if name.endswith("row") else config.grid.width)
     if name == "embedding/text" and added:
         return _with_more_words(weight, [weight[new.pieces_below(token, added[0])].mean(0) for token in added], old)
     if name == "output/text" and added:  # an average logit is a small probability, so the old words keep theirs

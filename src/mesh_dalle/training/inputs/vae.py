@@ -2,7 +2,7 @@
 
 import itertools
 
-from mesh_dalle.config.loading import replace
+from mesh_dalle.config.loading import fit_to_dataset
 from mesh_dalle.config.schema import VaeConfig
 from mesh_dalle.datasets.splits import SplitFiles
 from mesh_dalle.engines.interface import Engine
@@ -19,11 +19,10 @@ class VaeInputs(Inputs):
     config: VaeConfig
 
     def _complete(self, config: VaeConfig) -> VaeConfig:
-        if config.dataset.image_size:
-            return config
-        if not self.splits.train.manifest:
+        manifest = self.splits.train.manifest
+        if not manifest and not config.dataset.image_size:
             raise UserError("dataset.image_size: missing, and the data has no manifest to give it. Add it.")
-        return replace(config, {"dataset.image_size": self.splits.train.manifest.image_size})
+        return fit_to_dataset(config, manifest.image_size if manifest else 0, bool(manifest and manifest.transparent))
 
     def first_weights(self) -> Checkpoint | None:
         source = self.init_from.checkpoint if self.init_from else None
