@@ -1,5 +1,6 @@
 """What earlier releases stored. Never make these fixtures again: add a folder for each new format instead."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -13,30 +14,42 @@ import mesh_dalle
 
 pytestmark = pytest.mark.as_shipped
 
-STORED = Path(__file__).parent / "fixtures" / "format-1"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+FIXTURES = Path(__file__).parent / "fixtures"
+WHOLE = {"format-1": 200, "format-3": 1500}  # the folders that have a dataset and both runs, with their steps
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED.parent, tmp_path / "stored") / STORED.name)
+@pytest.fixture(params=WHOLE)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "stored") / request.param)
+    return json.loads(Path("expected.json").read_text())
 
 
-def test_a_stored_dataset_verifies(stored):
+def test_a_stored_dataset_verifies(expected):
     report = json.loads(run("inspect", "dataset", "--json").out)
-    assert {key: report[key] for key in EXPECTED["inspect"]} == EXPECTED["inspect"]
+    assert {key: report[key] for key in expected["inspect"]} == expected["inspect"]
 
 
-@pytest.mark.parametrize("folder", ["dalle", "export", "../format-1-portable", "../format-2/export"])
-def test_stored_models_give_the_results_that_they_always_did(stored, folder, engine):
+@pytest.mark.parametrize(
+    ("expected", "folder"),
+    [
+        *itertools.product(WHOLE, ["dalle", "export"]),
+        ("format-1", "../format-1-portable"),
+        ("format-1", "../format-2/export"),
+    ],
+    indirect=["expected"],
+)
+def test_stored_models_give_the_results_that_they_always_did(expected, folder, engine):
     model = mesh_dalle.load(folder, engine=engine)
     pictures = model.generate(["red square", "a blue circle"], seed=7, guidance=2, plausibility=0)
     np.testing.assert_allclose(pictures, np.load("pictures.npy"), atol=1)
-    assert mesh_dalle.load("vae", engine=engine).encode(np.load("pictures.npy")).tolist() == EXPECTED["tokens"]
+    assert mesh_dalle.load("vae", engine=engine).encode(np.load("pictures.npy")).tolist() == expected["tokens"]
 
 
 @pytest.mark.parametrize("kind", ["vae", "dalle"])
-def test_a_stored_run_resumes_on_its_stored_dataset_and_tokens(stored, kind, engine):
-    said = run(f"train-{kind}", "--model", f"{kind}/config.json", "--set", "train_steps=204", "--engine", engine).err
-    assert "from step 200" in said and "Encoding" not in said and "training data is not" not in said
-    assert shapes.logged(Path(kind), "loss")[-1] == pytest.approx(EXPECTED["next_loss"][kind], rel=1e-3)
+def test_a_stored_run_resumes_on_its_stored_dataset_and_tokens(expected, kind, engine):
+    step = WHOLE[Path.cwd().name]
+    said = run(
+        f"train-{kind}", "--model", f"{kind}/config.json", f"--set=train_steps={step + 4}", "--engine", engine
+    ).err
+    assert f"from step {step:,}" in said and "Encoding" not in said and "training data is not" not in said
+    assert shapes.logged(Path(kind), "loss")[-1] == pytest.approx(expected["next_loss"][kind], rel=1e-3)

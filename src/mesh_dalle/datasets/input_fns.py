@@ -121,7 +121,9 @@ def _example_reader(config: Config, split: SplitFiles) -> Callable[[tf.Tensor, t
 def _ahead(batches: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.threading.max_intra_op_parallelism = 1  # examples are decoded side by side instead
-    options.autotune.enabled = False  # its thread may sleep through the dataset's close, which then waits up to a minute
+    options.autotune.enabled = (
+        False  # its thread may sleep through the dataset's close, which then waits up to a minute
+    )
     return batches.prefetch(2).with_options(options)
 
 
@@ -195,7 +197,9 @@ def evaluation_batches(
     config: Config, split: SplitFiles, batch_size: int, rows: Sequence[int] | None = None
 ) -> tf.data.Dataset:
     read, records = _example_reader(config, split), _only_rows(order.in_sequence(split).enumerate(), batch_size, rows)
-    batches = _padded_batches(records.map(lambda _, item: read(item, None), _AT_ONCE), len(rows) if rows else batch_size)
+    batches = _padded_batches(
+        records.map(lambda _, item: read(item, None), _AT_ONCE), len(rows) if rows else batch_size
+    )
     if rows is None:
         return batches
     # The last batch may hold none of these rows, and every host must run it all the same.
