@@ -36,5 +36,6 @@ def files() -> dict[str, bytes]:
     return {
         **_files_under(bundle.PACKAGE, "mesh_dalle"),
         **_files_under(bundle.CONFIGS, "mesh_dalle/bundled/configs"),
+        **_files_under(bundle.FONT.parent, "mesh_dalle/bundled/data/font"),
         f"mesh_dalle-{installed.version}.dist-info/METADATA": (installed.read_text("METADATA") or "").encode(),
     }
