@@ -58,7 +58,7 @@ docs: $(VENV)/installed
 install: $(VENV)/installed
 
 constraints: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.10 --extra tpu --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(UV) pip compile --quiet --universal --python-version 3.10 --extra tpu --extra serve --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
 
 .tools/bin/uv:
 	python3 -m pip install --quiet --target .tools uv || curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/bin sh
@@ -71,7 +71,7 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python $(UV)
-	$(INSTALL) '.[tpu,dev]'
+	$(INSTALL) '.[tpu,serve,dev]'
 	touch $@
 
 $(VENV)/installed-extras: $(VENV)/installed-dev tests/extras/requirements.txt
