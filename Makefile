@@ -67,7 +67,7 @@ $(BIN)/python: | $(UV)
 	$(UV) venv --quiet --seed --python $(call python,$(PYTHON_VERSION)) $(VENV)
 
 $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python $(UV)
-	$(INSTALL) .
+	$(INSTALL) '.[serve]'
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python $(UV)

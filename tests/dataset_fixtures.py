@@ -97,7 +97,7 @@ def examples(out, split="train"):
 
 
 def number_of(example):
-    red, green, _ = images.square(example["image"][0], SIZE)[SIZE // 2, SIZE // 2].tolist()
+    red, green, _ = images.fitted(example["image"][0], SIZE)[SIZE // 2, SIZE // 2].tolist()
     return red + 256 * green
 
 
@@ -149,13 +149,13 @@ def photo(number, size=(96, 64)):
 
 def photo_of(example, among):
     """The number of the photograph in a record."""
-    own = images.square(example["image"][0], SIZE).astype(int)
+    own = images.fitted(example["image"][0], SIZE).astype(int)
     return min(among, key=lambda number: np.abs(_small_photo(number) - own).sum())
 
 
 @functools.cache
 def _small_photo(number):
-    return images.square(photo(number), SIZE)
+    return images.fitted(photo(number), SIZE)
 
 
 def plainly(*words):

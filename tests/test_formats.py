@@ -51,5 +51,5 @@ def test_a_stored_run_resumes_on_its_stored_dataset_and_tokens(expected, kind, e
     said = run(
         f"train-{kind}", "--model", f"{kind}/config.json", f"--set=train_steps={step + 4}", "--engine", engine
     ).err
-    assert f"from step {step:,}" in said and "Encoding" not in said and "training data is not" not in said
+    assert f"from step {step}" in said and "Encoding" not in said and "training data is not" not in said
     assert shapes.logged(Path(kind), "loss")[-1] == pytest.approx(expected["next_loss"][kind], rel=1e-3)

@@ -80,7 +80,7 @@ MISTAKES = [
     ("the argument trian_steps", "train('vae_demo', trian_steps=3)"),
     ("lr", "train('vae_demo', lr=object())"),
     ("sources", "build_dataset([None], 'out', 16)"),
-    ("image_size", "build_dataset(project.source, 'out', '16')"),
+    ("image_size", "build_dataset(project.source, 'out', '16 by 8')"),
     ("--image-size is the argument image_size", "build_dataset(project.source, 'out')"),
     ("fit", "build_dataset(project.source, 'out', 16, fit='stretch')"),
     ("Did you mean shard_size", "build_dataset(project.source, 'out', 16, shardsize=1)"),
@@ -106,9 +106,9 @@ def test_an_error_blames_the_flag_or_the_file_that_holds_it(tmp_path):
 def test_the_docs_list_every_public_name_and_argument(model):
     page = (ROOT / "docs/python.md").read_text()
     listed = dict(re.findall(r"^### `(?:Model\.)?(\w+)(\(.*\))`$", page, re.MULTILINE))
-    functions = {name: getattr(mesh_dalle, name) for name in ("build_dataset", "train", "load")}
+    functions = {name: getattr(mesh_dalle, name) for name in ("train_on", "build_dataset", "train", "load")}
     functions |= {
-        name: getattr(model, name) for name in ("generate", "encode", "decode", "evaluate", "export", "close")
+        name: getattr(model, name) for name in ("generate", "encode", "decode", "evaluate", "export", "serve", "close")
     }
 
     def written(function):

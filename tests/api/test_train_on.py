@@ -15,7 +15,7 @@ from mesh_dalle.datasets.examples import examples_of
 from mesh_dalle.datasets.manifest import read_manifest
 from mesh_dalle.datasets.splits import from_manifest
 from mesh_dalle.engines import choice
-from mesh_dalle.inference import replay, verdict
+from mesh_dalle.inference import captions, verdict
 from mesh_dalle.runs.stored_model import StoredModel
 
 TINY = ["--set", "n_embd=32", "--set", "n_layers=1", "--set", "convblocks=[[1,16,1]]", "--set", "train_steps=3"]
@@ -69,7 +69,7 @@ def test_a_folder_without_captions_stops_at_once_and_a_remedy_works(tmp_path):
         (["--minutes", "nan"], "finite"),
         (["--set", "n_layer=2"], "Did you mean n_layers?"),
         (["--set", "dalle.model_path=x"], "sets that itself"),
-        (["--image-size", 0], "--image-size is 0"),
+        (["--image-size", 0], "--image-size: give a side from 1"),
         (["--from", "x", "--set", "num_tokens=8"], "is for a VAE"),
     ],
 )
@@ -122,7 +122,7 @@ def test_the_verdict_tells_copies_from_new_pictures_and_right_ones_from_wrong(tm
     source = pictures_in(tmp_path / "flat", {"a": (0, 0, 0), "b": (250, 0, 0), "c": (0, 250, 0), "d": (0, 0, 250)})
     split = training_split(shapes.build_dataset(source, tmp_path / "data", "--eval-fraction", 0))
     examples = list(examples_of(split))
-    real = np.stack([example.pixels(16) for example in examples])
+    real = np.stack([example.pixels() for example in examples])
 
     def likeness(made):
         return verdict.Likeness.of(verdict.Drawings(split, examples, made))
@@ -135,7 +135,7 @@ def test_the_verdict_tells_copies_from_new_pictures_and_right_ones_from_wrong(tm
 def test_an_export_writes_its_own_captions_again(project, tmp_path):
     shapes.run("export", project.dalle, "--out", tmp_path / "export")
     model, engine = StoredModel.open(str(tmp_path / "export")), choice.open_engine("estimator")
-    written = replay.written_captions(model, engine.runner(engine.job_for_stored(model.config), model.checkpoint), 20)
+    written = captions.written_captions(model, engine.runner(engine.job_for_stored(model.config), model.checkpoint), 20)
     trained = {
         f"{a}{colour} {shape}" for a in ("", "a ") for colour in shapes.COLOURS for shape in ("square", "circle")
     }

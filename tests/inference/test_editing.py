@@ -125,6 +125,6 @@ def test_a_shape_and_transparency_pass_through_every_stage(tmp_path):
     for folder in (out / "vae", out / "dalle", tmp_path / "export", tmp_path / "export" / "vae"):
         assert json.loads((folder / "run.json").read_text())["format_version"] == 3
     assert json.loads(run("evaluate", out / "vae", "--json").out)["psnr_db"] > 0
-    assert json.loads(run("plan", "--model", out / "dalle.json", "--json").out)
+    assert json.loads(run("plan", "--model", out / "dalle.json", "--accelerator", "v5e-8", "--json").out)
     primed = mesh_dalle.load(tmp_path / "export").generate("red square", prime=source.parent / "0.png")
     assert primed.shape == (1, 16, 24, 4)

@@ -66,9 +66,9 @@ def test_a_host_decodes_only_its_own_rows_of_the_same_batches(project, monkeypat
     train, decode, decoded = find_splits(config.dataset).train, input_fns._decode, []
     held_out = dataclasses.replace(train, files=train.files[:1])  # a batch and a part of one
 
-    def counted(split, item):
+    def counted(split, item, config):
         with tf.control_dependencies([tf.py_func(lambda: decoded.append(1), [], [])]):
-            return decode(split, tf.identity(item))
+            return decode(split, tf.identity(item), config)
 
     for batches in (
         partial(input_fns.training_batches, config, Splits(train, None), 3),

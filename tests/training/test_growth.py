@@ -56,4 +56,4 @@ def test_a_larger_grid_uses_the_same_vae_and_starts_near_the_sources_loss(projec
 @pytest.mark.usefixtures("fake_engine")
 def test_a_dataset_that_is_shrunk_is_mentioned(project, tmp_path):
     said = run(*project.command("vae", tmp_path / "run", dataset={"train_path": project.dataset, "image_size": 8})).err
-    assert "have 16 pixels a side, and are shrunk to the VAE's 8" in said
+    assert "are 16x16, and are shrunk to the VAE's 8x8" in said

@@ -96,7 +96,7 @@ def test_a_run_keeps_its_vae_when_the_vaes_own_run_goes_on_or_goes(project, tmp_
 
 def test_a_later_format_is_refused(resumable, tmp_path):
     info = tmp_path / "run" / "run.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 3}))
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"format_version": 4}))
     assert "Upgrade mesh-dalle" in refusal(*resumable())
 
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 from mesh_dalle import storage
@@ -10,6 +11,7 @@ from mesh_dalle.cli import options
 from mesh_dalle.cli.main import run_command
 from mesh_dalle.config import bundle
 from mesh_dalle.errors import UserError
+from mesh_dalle.runtime import stack
 from mesh_dalle.runtime.console import say
 
 _ON_THE_SHEET = 24
@@ -68,3 +70,6 @@ def run(args: argparse.Namespace) -> None:
     options.suggest(
         "Next", "mesh-dalle", "sample", str(dalle), "--prompt", chosen[0]["caption"], *_GUIDED, "--out", "samples"
     )
+    if not find_spec("gradio"):
+        say(f"For the next line, first run: {stack.pip_install(*stack.requirements_of_extra('serve'))}")
+    options.suggest("Or try it in a browser", "mesh-dalle", "serve", str(dalle))

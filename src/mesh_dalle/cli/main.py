@@ -27,6 +27,7 @@ COMMANDS = {
     "train-dalle": "train the transformer that writes image tokens from text",
     "sample": "draw pictures of prompts",
     "compare": "draw the same prompts with several models or guidances, on one labelled sheet",
+    "serve": "try models in a browser, and call them through OpenAI's Images API",
     "evaluate": "measure a run and draw a sheet of its pictures",
     "export": "write a small self-contained folder that samples anywhere",
     "tpu": "create, watch and delete Cloud TPUs, and see a run through preemptions",

@@ -16,6 +16,7 @@ from mesh_dalle.runtime.console import progress, warn
 
 FILE_NAMES = LIST_FILE, COUNTS_FILE = "words.txt", "word_counts.json"
 MAX_IMAGES = 500_000  # the devices wait while the captions are read
+UNSEEN = "words that the model never saw, and so cannot draw"
 _NAMED = 10
 # Thai, Japanese and Chinese have no spaces, so each character counts as a word. `\w` lacks the combining marks.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"
@@ -103,15 +104,15 @@ class Words:
     def _may_have(self, word: str) -> bool:
         return self.seen is None or word in self.seen or _hidden(word) in self.seen
 
+    def unseen_in(self, prompt: str, tokenizer: Tokenizer) -> list[str]:
+        return [word for word in _in_prompt(prompt, tokenizer) if not self._may_have(word)]
+
     def warn_of_unseen(self, prompts: Sequence[str], tokenizer: Tokenizer) -> None:
         """In one line, however many prompts there are."""
-        unseen = [
-            [word for word in _in_prompt(prompt, tokenizer) if not self._may_have(word)]
-            for prompt in dict.fromkeys(prompts)
-        ]
+        unseen = [self.unseen_in(prompt, tokenizer) for prompt in dict.fromkeys(prompts)]
         if counts := Counter(word for each in unseen for word in each):
             affected = sum(map(bool, unseen))
             which = "a prompt has" if affected == 1 else f"{affected:,} prompts have"
             named = ", ".join(word[:40] for word, _ in counts.most_common(_NAMED))
             more = f" and {len(counts) - _NAMED:,} more" if len(counts) > _NAMED else ""
-            warn(f"{which} words that the model never saw, and so cannot draw: {named}{more}.")
+            warn(f"{which} {UNSEEN}: {named}{more}.")

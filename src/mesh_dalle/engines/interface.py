@@ -77,6 +77,7 @@ class Runner(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self._batch_sizes: dict[Task, int] = {}
+        self.small_batch = 0  # if it is set, each task keeps a program for so few rows beside one for a full batch
 
     @abstractmethod
     def evaluate(self, batches: Batches, count: int, advance: Progress) -> Sums:
@@ -94,11 +95,18 @@ class Runner(ABC):
     def close(self) -> None:
         """Frees the programs and the weights. A later call loads them again."""
 
+    def _batch_size(self, task: Task, count: int) -> int:
+        """Only a larger batch than any before needs another program."""
+        whole, most = self.job.plan.whole_batch, self.job.config.predict_batch_size
+        if self.small_batch:
+            return whole(min(self.small_batch, most) if count <= self.small_batch else most)
+        self._batch_sizes[task] = max(whole(min(count, most)), self._batch_sizes.get(task, 0))
+        return self._batch_sizes[task]
+
     def predict_in_parts(self, task: Task, features: Arrays) -> Iterator[Arrays]:
-        """For arrays of any length. Only a larger batch than any before needs another program."""
+        """For arrays of any length."""
         count = len(next(iter(features.values())))
-        wanted = self.job.plan.whole_batch(min(count, self.job.config.predict_batch_size))
-        size = self._batch_sizes[task] = max(wanted, self._batch_sizes.get(task, 0))
+        size = self._batch_size(task, count)
         rows = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)  # the last repeats
         with short_errors():
             for number, result in enumerate(self._predict_rows(task, features, rows)):

@@ -13,7 +13,7 @@ from mesh_dalle.datasets.pixels import pil_image
 from mesh_dalle.errors import UserError
 from mesh_dalle.runs.stored_model import StoredModel
 
-Picture = arguments.Path | Image.Image | np.ndarray
+Picture = arguments.Path | Image.Image | np.ndarray | Decoded
 _ANY_SIZE = (str, os.PathLike, Image.Image)
 
 
@@ -32,6 +32,8 @@ def integers(name: str, given: Any, shape: list[int], limit: int) -> np.ndarray:
 
 def decoded(name: str, picture: Any, model: StoredModel) -> Decoded:
     """From a path, a PIL image, or one array of any size."""
+    if isinstance(picture, Decoded):
+        return picture
     side = max(*model.vae.config.dataset.size, IDENTIFYING_SIZE)
     if isinstance(picture, np.ndarray):
         array = np.atleast_3d(picture * np.uint8(255) if picture.dtype == bool else picture)

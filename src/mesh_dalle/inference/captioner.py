@@ -36,9 +36,7 @@ def plain(answer: str) -> str:
 
 class Captioner:
     def __init__(self, name: str) -> None:
-        if not find_spec("torch"):
-            install = stack.pip_install(*stack.requirements_of_extra("caption"))
-            raise UserError(f"Captioning needs the extra `caption`. Install it with: {install}")
+        stack.require_extra("caption", "torch", "Captioning")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         import torch
         import transformers

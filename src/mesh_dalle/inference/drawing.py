@@ -7,7 +7,8 @@ import numpy as np
 
 from mesh_dalle.config.sampling import Sampling
 from mesh_dalle.datasets.prompts import sampler_features
-from mesh_dalle.engines.interface import Progress, Runner
+from mesh_dalle.engines.interface import Arrays, Progress, Runner
+from mesh_dalle.inference.editing import Kept
 from mesh_dalle.runs.stored_model import StoredDalle
 from mesh_dalle.runtime.console import warn
 from mesh_dalle.steps.graphs import Task
@@ -25,6 +26,23 @@ class Drawn(NamedTuple):
     scores: np.ndarray  # [pictures]
 
 
+class Request(NamedTuple):
+    """Prompts that are ready for the sampler."""
+
+    prompts: Sequence[str]
+    sampling: Sampling
+    kept: Kept | None
+    features: Arrays  # a row for each candidate, a prompt's together
+
+    @classmethod
+    def of(cls, model: StoredDalle, prompts: Sequence[str], sampling: Sampling, kept: Kept | None = None) -> "Request":
+        given = kept.tokens if kept else None
+        return cls(prompts, sampling, kept, sampler_features(model.config, model.tokenizer, prompts, sampling, given))
+
+    def pasted_on(self, images: np.ndarray) -> np.ndarray:
+        return self.kept.pasted_on(images) if self.kept else images
+
+
 def warn_of_prompts(model: StoredDalle, prompts: Sequence[str], sampling: Sampling) -> None:
     if sampling.needs_second_pass and not sampling.negative_prompt and not model.config.caption_dropout:
         warn("guidance and best-of compare with a blank caption, which this model never saw: its caption_dropout is 0.")
@@ -32,20 +50,30 @@ def warn_of_prompts(model: StoredDalle, prompts: Sequence[str], sampling: Sampli
 
 
 def draw_tokens(
-    model: StoredDalle,
-    transformer: Runner,
-    prompts: Sequence[str],
-    sampling: Sampling,
-    given: np.ndarray | None = None,
-    advance: Progress = lambda _: None,
+    model: StoredDalle, transformer: Runner, requests: Sequence[Request], advance: Progress = lambda _: None
 ) -> Iterator[Drawn]:
-    """Every candidate, a prompt's together, in parts as they are finished."""
-    config = model.config
-    features = sampler_features(config, model.tokenizer, prompts, sampling, given)
-    task: Task = "sample_in_two_passes" if sampling.needs_second_pass else "sample"
+    """Every candidate, in parts as they are finished. The requests must agree on `needs_second_pass`."""
+    first, *others = requests
+    task: Task = "sample_in_two_passes" if first.sampling.needs_second_pass else "sample"
+    features = first.features
+    if others:
+        features = {name: np.concatenate([each.features[name] for each in requests]) for name in features}
     for part in transformer.predict_in_parts(task, features):
         advance(len(part["score"]))
-        yield Drawn(part["tokens"].reshape(-1, *config.grid), part["score"])
+        yield Drawn(part["tokens"].reshape(-1, *model.config.grid), part["score"])
+
+
+def chosen_tokens(parts: Iterable[Drawn], requests: Sequence[Request]) -> Iterator[np.ndarray]:
+    """Those of each request's pictures, by the model's own scores."""
+    ends = np.cumsum([len(each.features["text"]) for each in requests])[:-1]
+    tokens, scores = (np.split(np.concatenate(x), ends) for x in zip(*parts, strict=True))
+    for request, own, own_scores in zip(requests, tokens, scores, strict=True):
+        yield own[_best(own_scores, request.sampling)] if request.sampling.is_ranked else own
+
+
+def _best(scores: np.ndarray, sampling: Sampling) -> np.ndarray:
+    rows = np.arange(len(scores)).reshape(-1, sampling.candidates)
+    return np.take_along_axis(rows, np.argsort(-scores[rows], kind="stable")[:, : sampling.n], 1).ravel()
 
 
 def _in_whole_groups(parts: Iterable[Drawn], group: int) -> Iterator[Drawn]:
@@ -74,7 +102,6 @@ def best_pictures(
             own = [prompts[(first + row) // group] for row in range(len(tokens))]
             batches = (slice(row, row + _RANKED_AT_ONCE) for row in range(0, len(tokens), _RANKED_AT_ONCE))
             scores = np.concatenate([match(decode(tokens[rows]), own[rows]) for rows in batches])
-        rows = np.arange(len(tokens)).reshape(-1, group)
-        best = np.take_along_axis(rows, np.argsort(-scores[rows], kind="stable")[:, : sampling.n], 1).ravel()
+        best = _best(scores, sampling)
         first += len(tokens)
         yield Pictures(decode(tokens[best]), scores[best])

@@ -1,12 +1,14 @@
 """The Python API: a trained model, loaded once, on NumPy arrays."""
 
+import importlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 
 from mesh_dalle import storage
 from mesh_dalle.config.arguments import Count, Path, Switch, Texts, listed, public
@@ -18,14 +20,17 @@ from mesh_dalle.datasets.sheets import save_if_possible
 from mesh_dalle.engines import choice
 from mesh_dalle.engines.interface import Engine, Progress
 from mesh_dalle.errors import UserError
-from mesh_dalle.inference import arrays, drawing, editing, evaluation
+from mesh_dalle.inference import arrays, captions, drawing, editing, evaluation
 from mesh_dalle.inference import portable as portable_export
 from mesh_dalle.inference.arrays import Picture
-from mesh_dalle.inference.drawing import Pictures
+from mesh_dalle.inference.drawing import Pictures, Request
 from mesh_dalle.inference.editing import Kept
 from mesh_dalle.inference.judges import PromptJudge
 from mesh_dalle.runs import export_folder, exporting
 from mesh_dalle.runs.stored_model import StoredDalle, StoredModel
+from mesh_dalle.runtime import stack
+from mesh_dalle.runtime.console import collected_warnings
+from mesh_dalle.config.validation import must_be
 from mesh_dalle.training.assessment import vae_runner
 
 
@@ -105,19 +110,52 @@ class Model:
         self, prompts: Sequence[str], sampling: Sampling, kept: Kept | None = None, advance: Progress = lambda _: None
     ) -> Iterator[Pictures]:
         def decode(tokens: np.ndarray) -> np.ndarray:
-            return kept.pasted_on(self.decode(tokens)) if kept else self.decode(tokens)
+            return request.pasted_on(self.decode(tokens))
 
-        sampling.check_count(len(prompts))
-        drawing.warn_of_prompts(self._dalle, prompts, sampling)
+        request = self.request(prompts, sampling, kept)
         if sampling.rerank and sampling.rerank not in self._judges:
             self._judges = {sampling.rerank: PromptJudge(sampling.rerank, self._engine.gpus)}
         match = self._judges[sampling.rerank].match if sampling.rerank else None
-        parts = drawing.draw_tokens(
-            self._dalle, self._runner, prompts, sampling, kept.tokens if kept else None, advance
-        )
+        parts = drawing.draw_tokens(self._dalle, self._runner, [request], advance)
         if sampling.is_ranked:
             return drawing.best_pictures(parts, prompts, sampling, decode, match)
         return (Pictures(decode(tokens), scores) for tokens, scores in parts)
+
+    def request(self, prompts: Sequence[str], sampling: Sampling, kept: Kept | None = None) -> Request:
+        sampling.check_count(len(prompts))
+        drawing.warn_of_prompts(self._dalle, prompts, sampling)
+        return Request.of(self._dalle, prompts, sampling, kept)
+
+    def draw_together(self, requests: Sequence[Request]) -> list[np.ndarray]:
+        """In one batch. They must agree on `needs_second_pass`, and have no `rerank`."""
+        tokens = list(drawing.chosen_tokens(drawing.draw_tokens(self._dalle, self._runner, requests), requests))
+        images = np.split(self.decode(np.concatenate(tokens)), np.cumsum([len(x) for x in tokens])[:-1])
+        return [request.pasted_on(own) for request, own in zip(requests, images, strict=True)]
+
+    def warm_up(self, few: int) -> None:
+        """Builds every graph for `few` pictures and for a full batch, so that no later call waits for one."""
+        self._runner.small_batch = self._vae.small_batch = few
+        with collected_warnings():
+            for count, guidance in itertools.product([few, few + 1], [1, 2]):
+                images = self.draw([""], Sampling(count, guidance=guidance)).images
+        self.encode(images[:1])
+
+    def fitted(self, picture: Picture) -> np.ndarray:
+        """As the model sees it."""
+        return arrays.fitted(arrays.decoded("image", picture, self._source), self._source)
+
+    def unseen_words(self, prompt: str) -> list[str]:
+        return self._dalle.words.unseen_in(prompt, self._dalle.tokenizer)
+
+    def example_prompts(self, count: int) -> list[str]:
+        return captions.examples(self._dalle, self._runner, count)
+
+    @public()
+    def serve(self, port: Annotated[int, Field(ge=0, lt=2**16), must_be("from 0 to 65535")] = 0) -> Any:
+        """Shows the page of `mesh-dalle serve` in a notebook. It returns the server, with its `url` and `close()`."""
+        stack.require_extra("serve", "gradio", "Model.serve")
+        server = importlib.import_module("mesh_dalle.serving.server")  # the one call up the packages
+        return server.in_a_notebook(self._dalle, self._engine, self._settings, port)
 
     @public()
     def evaluate(

@@ -15,6 +15,10 @@ from mesh_dalle.datasets.sheets import MAX_SHEET_PICTURES, contact_sheet, png_by
 LIST_FILE, GRID_FILE = "samples.jsonl", "grid.png"
 
 
+def stem_of(prompt: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", prompt.lower()))[:48] or "sample"
+
+
 class PictureFolder:
     """Numbers the pictures on from those of earlier calls, and adds to their list."""
 
@@ -36,8 +40,7 @@ class PictureFolder:
         self._list = self._list or storage.open_file(storage.join(self.folder, LIST_FILE), "ab")
         for image, score in zip(images, scores, strict=True):
             prompt = self._caption(self.count)
-            words = "-".join(re.findall("[a-z0-9]+", prompt.lower()))[:48] or "sample"
-            name = f"{self._first + self.count:05}-{words}.png"
+            name = f"{self._first + self.count:05}-{stem_of(prompt)}.png"
             storage.write_bytes(storage.join(self.folder, name), png_bytes(image))
             line = {"file": name, "prompt": prompt, **asdict(self._sampling)}
             self._list.write(

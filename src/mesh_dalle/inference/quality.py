@@ -168,7 +168,7 @@ class _OfSamples(QualityEvaluation):
         with closing(assessment.vae_runner(model, self._engine)) as vae:
             for sampling in self._settings.samplings():
                 drawing.warn_of_prompts(model, [], sampling)
-                parts = drawing.draw_tokens(model, runner, prompts, sampling)
+                parts = drawing.draw_tokens(model, runner, [drawing.Request.of(model, prompts, sampling)])
                 made = (vae.decode(part.tokens) for part in parts)
                 sets.append(_look(self._judges, f"Samples at guidance {sampling.guidance:g}", made, count))
                 rows.append({"pictures": "samples", "guidance": sampling.guidance} | self._distances(sets[-1]))

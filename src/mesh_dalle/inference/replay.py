@@ -15,45 +15,12 @@ from mesh_dalle.datasets.pixels import in_colour
 from mesh_dalle.datasets.prompts import features_of_ids, padded
 from mesh_dalle.datasets.tokenizer import HIDDEN, Tokenizer
 from mesh_dalle.engines.interface import Engine, Runner
+from mesh_dalle.inference.captions import Ids, written_captions
 from mesh_dalle.runs.stored_model import StoredDalle
 from mesh_dalle.runtime.console import progress
 from mesh_dalle.training.assessment import vae_runner
 
-Ids = tuple[int, ...]
-
-_DRAWS = 32  # of a caption from each first token. One that is at least this likely after it is sure to be found.
 _BATCH, _SHARD = 128, 4096
-
-
-def _first_tokens(model: StoredDalle) -> list[int]:
-    """The model does not predict a caption's first token. So these are the first of each word that it knows."""
-    tokenizer, words = model.tokenizer, model.words
-    spelt = [
-        tokenizer.encode(word) for word in sorted({*words.counts, *(words.seen or ())}) if not word.startswith("#")
-    ]
-    firsts = {ids[0] for ids in (*spelt, *tokenizer.hidden_words.values()) if ids}
-    return sorted(firsts) or list(range(tokenizer.vocab_size - 1))
-
-
-def written_captions(model: StoredDalle, runner: Runner, most: int) -> list[Ids]:
-    """The likeliest first. Draws that agree so far share a pass, and are dealt evenly over the next token's odds."""
-    config, rng = model.config, np.random.default_rng(0)
-    firsts = rng.permutation(_first_tokens(model))[:most].tolist()
-    growing, done = Counter[Ids]({(token,): _DRAWS for token in firsts}), Counter[Ids]()
-    for last in range(0 if config.text_encoder else config.text_seq_len - 1):  # an encoder's model predicts no text
-        if not (prefixes := heapq.nlargest(2 * most, growing.items(), key=lambda pair: pair[1])):
-            break
-        text, growing = np.array([padded(config, ids) for ids, _ in prefixes], np.int32), Counter()
-        parts = runner.predict_in_parts("next_word", {"text": text, "last": np.full(len(text), last, np.int32)})
-        rows = (logits[: config.text_vocab_size] for part in parts for logits in part["logits"])
-        for (ids, draws), logits in zip(prefixes, rows, strict=True):
-            odds = np.cumsum(np.exp(logits - logits.max()), dtype=np.float64)
-            for token in np.searchsorted(odds, (np.arange(draws) + rng.random()) / draws * odds[-1]).tolist():
-                if token == config.text_vocab_size - 1:
-                    done[ids] += 1
-                else:
-                    growing[(*ids, token)] += 1
-    return [ids for ids, _ in (done + growing).most_common(most)]
 
 
 def _in_new_words(ids: Ids, old: Tokenizer, new: Tokenizer) -> list[int]:

@@ -15,6 +15,7 @@ from mesh_dalle.errors import UserError
 _SECONDS_BETWEEN_LOG_LINES = 15
 _silent = False
 _warned: ContextVar[set[str] | None] = ContextVar("warned", default=None)  # within `only_warnings`
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class _Stderr(io.TextIOBase):
@@ -66,6 +67,16 @@ def only_warnings() -> Iterator[None]:
         _warned.reset(token)
 
 
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """For work whose warnings are meant for someone who does not see the console."""
+    token = _collected.set(warnings := [])
+    try:
+        yield warnings
+    finally:
+        _collected.reset(token)
+
+
 def say(message: str, *, always: bool = False) -> None:
     heartbeat()
     if always or (not _silent and _warned.get() is None):
@@ -78,7 +89,9 @@ def tell(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    if message not in (_warned.get() or ()):
+    if (collected := _collected.get()) is not None:
+        collected.append(message)
+    elif message not in (_warned.get() or ()):
         tell(f"warning: {message}")
     if (warned := _warned.get()) is not None:
         warned.add(message)

@@ -2,6 +2,9 @@
 
 import shlex
 import sys
+from importlib.util import find_spec
+
+from mesh_dalle.errors import UserError
 
 # From 3.12: current TensorFlow and JAX. Before it: TensorFlow 2.15, which no current JAX can be installed beside.
 IS_CURRENT = sys.version_info >= (3, 12)
@@ -26,6 +29,11 @@ def requirements_of_extra(extra: str) -> list[str]:
         x for x in declared if x.marker and x.marker.evaluate({"extra": extra}) and not x.marker.evaluate({"extra": ""})
     )
     return [f"{each.name}{each.specifier}" for each in own]
+
+
+def require_extra(extra: str, module: str, work: str) -> None:
+    if not find_spec(module):
+        raise UserError(f"{work} needs the extra `{extra}`. Install it with: {pip_install(*requirements_of_extra(extra))}")
 
 
 def versions() -> str:

@@ -37,7 +37,7 @@ class EstimatorRunner(Runner):
     def __init__(self, job: Job, cluster: Cluster, checkpoint: Checkpoint) -> None:
         super().__init__(job)
         self._cluster, self._checkpoint = cluster, checkpoint
-        self._loaded: dict[Task, _Loaded] = {}
+        self._loaded: dict[tuple[Task, bool], _Loaded] = {}
 
     def evaluate(self, batches: Batches, count: int, advance: Progress) -> Sums:
         model_fn = model_fns.evaluation(self.job, self._cluster, self._checkpoint)
@@ -82,9 +82,10 @@ class EstimatorRunner(Runner):
         if self._cluster.is_tpu and task != "decode":  # a TPU compiles again for every call, so the host decodes
             batches = partial(tf.data.Dataset.from_tensor_slices, {name: x[rows] for name, x in features.items()})
             return self.predict_batches(task, batches, size)
-        if task not in self._loaded or self._loaded[task].batch_size != size:
-            self._loaded[task] = self._load(task, features, size)
-        session, _, inputs, outputs = self._loaded[task]
+        key = task, size < self.job.config.predict_batch_size and self.small_batch > 0
+        if key not in self._loaded or self._loaded[key].batch_size != size:
+            self._loaded[key] = self._load(task, features, size)
+        session, _, inputs, outputs = self._loaded[key]
         return (session.run(outputs, {inputs[name]: x[part] for name, x in features.items()}) for part in rows)
 
     def close(self) -> None:
