@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np

@@ -15,6 +15,7 @@ from mesh_dalle.config.arguments import Count, Path, Switch, Texts, listed, publ
 from mesh_dalle.config.loading import Keywords
 from mesh_dalle.config.quality import Quality
 from mesh_dalle.config.sampling import Sampling
+from mesh_dalle.config.validation import must_be
 from mesh_dalle.datasets.manifest import Split
 from mesh_dalle.datasets.sheets import save_if_possible
 from mesh_dalle.engines import choice
@@ -30,7 +31,6 @@ from mesh_dalle.runs import export_folder, exporting
 from mesh_dalle.runs.stored_model import StoredDalle, StoredModel
 from mesh_dalle.runtime import stack
 from mesh_dalle.runtime.console import collected_warnings
-from mesh_dalle.config.validation import must_be
 from mesh_dalle.training.assessment import vae_runner
 
 

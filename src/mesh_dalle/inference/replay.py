@@ -1,7 +1,5 @@
 """A dataset of what a model itself writes and draws, to remind it of that while it is fine-tuned on other things."""
 
-import heapq
-from collections import Counter
 from contextlib import closing
 
 import numpy as np
@@ -12,9 +10,9 @@ from mesh_dalle.datasets import records
 from mesh_dalle.datasets.build import images, vocabulary
 from mesh_dalle.datasets.manifest import Manifest
 from mesh_dalle.datasets.pixels import in_colour
-from mesh_dalle.datasets.prompts import features_of_ids, padded
+from mesh_dalle.datasets.prompts import features_of_ids
 from mesh_dalle.datasets.tokenizer import HIDDEN, Tokenizer
-from mesh_dalle.engines.interface import Engine, Runner
+from mesh_dalle.engines.interface import Engine
 from mesh_dalle.inference.captions import Ids, written_captions
 from mesh_dalle.runs.stored_model import StoredDalle
 from mesh_dalle.runtime.console import progress

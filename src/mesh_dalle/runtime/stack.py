@@ -33,7 +33,9 @@ def requirements_of_extra(extra: str) -> list[str]:
 
 def require_extra(extra: str, module: str, work: str) -> None:
     if not find_spec(module):
-        raise UserError(f"{work} needs the extra `{extra}`. Install it with: {pip_install(*requirements_of_extra(extra))}")
+        raise UserError(
+            f"{work} needs the extra `{extra}`. Install it with: {pip_install(*requirements_of_extra(extra))}"
+        )
 
 
 def versions() -> str:

@@ -22,7 +22,9 @@ def folder() -> Path:
 
 
 def is_own(path: object) -> bool:
-    return isinstance(path, str) and path.startswith("/") and "\0" not in path and folder() in Path(path).resolve().parents
+    return (
+        isinstance(path, str) and path.startswith("/") and "\0" not in path and folder() in Path(path).resolve().parents
+    )
 
 
 def save(name: str, content: bytes, place: str = "") -> Path:

@@ -85,14 +85,18 @@ class Guard:
         start, path = whole[: len(self._secret)], whole[len(self._secret) :]
         if not secrets.compare_digest(start.encode(), self._secret.encode()):
             raise Refusal(404, "There is nothing at this address.")
-        if not (self._key or self._secret or is_loopback(request.url.hostname or "")):  # a site's own name for 127.0.0.1
+        if not (
+            self._key or self._secret or is_loopback(request.url.hostname or "")
+        ):  # a site's own name for 127.0.0.1
             raise Refusal(403, f"Without {KEY_VARIABLE}, this server answers only as localhost or 127.0.0.1.")
         if path.startswith("/pictures/"):  # whose names cannot be guessed, and which clients fetch with no key
             return path
         _check_site(request, path)
         given = _key_in(request.headers.get("authorization", ""))
         if self._key and not secrets.compare_digest(given, self._key.encode()):
-            raise Refusal(401, f"Give the server's {KEY_VARIABLE} as the API key or the password.", code="invalid_api_key")
+            raise Refusal(
+                401, f"Give the server's {KEY_VARIABLE} as the API key or the password.", code="invalid_api_key"
+            )
         if not (files.is_own(path.removeprefix(_FILE)) if path.startswith(_FILE) else _ROUTES.fullmatch(path)):
             raise Refusal(404, "There is nothing at this address.")
         return path

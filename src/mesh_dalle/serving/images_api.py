@@ -83,7 +83,9 @@ class Generation(BaseModel, extra="forbid"):
     def file_of(self, image: np.ndarray, factor: int, is_transparent: bool) -> bytes:
         shown, file = image if is_transparent or image.shape[2] < 4 else in_colour(image), io.BytesIO()
         enlarged = pil_image(shown.repeat(factor, 0).repeat(factor, 1))
-        enlarged.save(file, self.output_format, quality=self.output_compression, lossless=self.output_compression == 100)
+        enlarged.save(
+            file, self.output_format, quality=self.output_compression, lossless=self.output_compression == 100
+        )
         return file.getvalue()
 
 
@@ -171,8 +173,12 @@ def router(studio: Studio) -> APIRouter:
             return JSONResponse({"created": now, "data": data, **facts, **own})
         kind = "image_edit.completed" if request.url.path.endswith("edits") else "image_generation.completed"
         usage = _USAGE | {"input_tokens_details": {"image_tokens": 0, "text_tokens": 0}}
-        events = ({"type": kind, "created_at": now, "quality": "auto", "usage": usage, **x, **facts, **own} for x in data)
-        return Response("".join(f"event: {kind}\ndata: {json.dumps(x)}\n\n" for x in events), media_type="text/event-stream")
+        events = (
+            {"type": kind, "created_at": now, "quality": "auto", "usage": usage, **x, **facts, **own} for x in data
+        )
+        return Response(
+            "".join(f"event: {kind}\ndata: {json.dumps(x)}\n\n" for x in events), media_type="text/event-stream"
+        )
 
     async def answer(request: Request, fields: dict[str, Any], *edited: Any) -> Response:
         asked = Generation.of(fields)

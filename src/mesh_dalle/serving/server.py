@@ -62,8 +62,14 @@ class Server:
         host, self.port = listener.getsockname()[:2]
         host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         self.url = f"http://{host}:{self.port}{secret}/"
-        options: dict[str, Any] = {"ws": "none", "limit_concurrency": limits.CONNECTIONS, "timeout_graceful_shutdown": 1}
-        self._http = uvicorn.Server(uvicorn.Config(Guard(_app(studio, secret), key, secret), log_level="error", **options))
+        options: dict[str, Any] = {
+            "ws": "none",
+            "limit_concurrency": limits.CONNECTIONS,
+            "timeout_graceful_shutdown": 1,
+        }
+        self._http = uvicorn.Server(
+            uvicorn.Config(Guard(_app(studio, secret), key, secret), log_level="error", **options)
+        )
         self._thread = threading.Thread(target=asyncio.run, args=(self._serve(),), daemon=True)
         self._thread.start()
         while not self._http.started:
@@ -90,7 +96,9 @@ class Server:
             show = sys.modules["google.colab"].output.serve_kernel_port_as_iframe
             show(self.port, path=f"{self._secret}/", height=_FRAME_HEIGHT)
             return ""
-        return f'<iframe src="{html.escape(self.url)}" width="100%" height="{_FRAME_HEIGHT}" style="border: 0"></iframe>'
+        return (
+            f'<iframe src="{html.escape(self.url)}" width="100%" height="{_FRAME_HEIGHT}" style="border: 0"></iframe>'
+        )
 
 
 def in_a_notebook(source: StoredModel, engine: Engine, settings: Mapping[str, Any], port: int) -> Server:

@@ -55,7 +55,9 @@ def add(studio: Studio, name: gr.Dropdown, draw: DrawTab, tabs: gr.Tabs) -> None
         except UserError as error:
             raise UserError(str(error).removeprefix("image: ").replace(path or "\0", "that file")) from error
         factor = max(1, _CANVAS // max(picture.shape[:2]))
-        small, large = (str(files.save("edited.png", png_bytes(picture.repeat(x, 0).repeat(x, 1)))) for x in (1, factor))
+        small, large = (
+            str(files.save("edited.png", png_bytes(picture.repeat(x, 0).repeat(x, 1)))) for x in (1, factor)
+        )
         return {original: small, editor: large}
 
     async def redraw(values: Values) -> Values:
@@ -74,7 +76,9 @@ def add(studio: Studio, name: gr.Dropdown, draw: DrawTab, tabs: gr.Tabs) -> None
 
     taken = [original, editor, problem]
     upload.upload(take, [name, upload], taken)
-    opened = draw.edit.click(lambda text: (gr.Tabs(selected="edit"), text), draw.controls.prompt, [tabs, controls.prompt])
+    opened = draw.edit.click(
+        lambda text: (gr.Tabs(selected="edit"), text), draw.controls.prompt, [tabs, controls.prompt]
+    )
     opened.then(take, [name, draw.chosen], taken)
     again.click(take, [name, chosen], taken)
     gallery.select(choose, None, [chosen, again], show_progress="hidden")

@@ -74,7 +74,10 @@ class Controls:
 
     def lay_out(self, verb: str) -> None:
         with gr.Row():
-            self.button, self._dice = gr.Button(verb, variant="primary", min_width=120), gr.Button("Another seed", min_width=120)
+            self.button, self._dice = (
+                gr.Button(verb, variant="primary", min_width=120),
+                gr.Button("Another seed", min_width=120),
+            )
         self.note, usual = note(), Sampling()
         with gr.Row():
             self._settings: dict[str, Any] = {
@@ -89,7 +92,9 @@ class Controls:
                 "top_p": gr.Slider(0.05, 1, usual.top_p, step=0.05, label="Top-p"),
                 "plausibility": gr.Slider(0, 1, usual.plausibility, step=0.01, label="Plausibility"),
                 "top_k": gr.Number(usual.top_k, label="Top-k", info="0 is off"),
-                "best_of": gr.Number(usual.best_of, label="Best of", info="Draws this many, and keeps the best. 0 is off"),
+                "best_of": gr.Number(
+                    usual.best_of, label="Best of", info="Draws this many, and keeps the best. 0 is off"
+                ),
             }
 
     def order(self, name: str, values: Values) -> Order:
@@ -102,5 +107,7 @@ class Controls:
         how = {"fn": errors_in(self.note)(handler), "inputs": {self.prompt, *self._settings.values(), *inputs}}
         how |= {"outputs": [*outputs, self.note], "show_progress": "minimal", "show_progress_on": outputs[:1]}
         gr.on([self.button.click, self.prompt.submit], **how)
-        self._dice.click(lambda: secrets.randbelow(10**6), None, self._settings["seed"], show_progress="hidden").then(**how)
+        self._dice.click(lambda: secrets.randbelow(10**6), None, self._settings["seed"], show_progress="hidden").then(
+            **how
+        )
         return how

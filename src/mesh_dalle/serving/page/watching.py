@@ -28,7 +28,9 @@ def add(studio: Studio, page: gr.Blocks) -> Any:
     status, outcome = parts.note(), parts.note()
     with gr.Row():
         axes: dict[str, Any] = {"x": "step", "y": "value", "color": "split", "color_map": _COLOURS, "y_title": ""}
-        plots = {x: gr.LinePlot(title=x, show_label=False, height=260, min_width=280, visible=False, **axes) for x in _STAGES}
+        plots = {
+            x: gr.LinePlot(title=x, show_label=False, height=260, min_width=280, visible=False, **axes) for x in _STAGES
+        }
     with gr.Row():
         sheets = {x: gr.Image(label=x.title(), buttons=["download"], min_width=280, visible=False) for x in _SHEETS}
 
