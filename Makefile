@@ -8,11 +8,12 @@ BIN := $(VENV)/bin
 # uv finds or fetches a Python, but sees only the one that pyenv has made current.
 python = $(firstword $(wildcard $(shell pyenv root 2>/dev/null)/versions/$(1).*/bin/python) $(1))
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(VENV) --constraint constraints.txt --editable
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive
 IN_PARALLEL := -n 2 --dist worksteal
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-slow test-tf2.15 test-extras test-installs test-libtpu bench docs install constraints
+.PHONY: demo test lint pytest test-slow test-browser test-tf2.15 test-extras test-installs test-libtpu bench docs install constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mesh-dalle demo
@@ -26,15 +27,20 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 pytest: $(VENV)/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow and not browser"
 
 # Kills, several hosts, bucket faults, fresh processes, and the further cases of the costliest tests.
 test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
+# Debian's Chromium. Elsewhere, put a `chromium` on the PATH first.
+test-browser: $(VENV)/installed-dev
+	command -v chromium || { $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq chromium; }
+	$(BIN)/pytest $(IN_PARALLEL) -m browser
+
 test-tf2.15:
 	$(MAKE) .tools/tf2.15/installed-dev PYTHON_VERSION=3.11 VENV=.tools/tf2.15
-	.tools/tf2.15/bin/pytest $(IN_PARALLEL) $(if $(ALL),,--stack-only)
+	.tools/tf2.15/bin/pytest $(IN_PARALLEL) $(if $(ALL),-m "not browser",--stack-only)
 
 # Beam, img2dataset, the trackers, PyTorch, pretrained models from the Hugging Face Hub, and the libraries of their makers.
 test-extras:

@@ -27,6 +27,8 @@ ONE_CASE = (
     "buckets/test_faults.py::test_a_failed_request_ends",
     "buckets/test_faults.py::test_an_error_is_never",
     "inference/test_sampling.py::test_guided_pictures",
+    "serving/test_api.py::test_an_edit_redraws",
+    "serving/test_guard.py::test_a_key_guards",
     "training/test_damage.py::test_a_flipped_bit",
     "training/test_interruptions.py::test_a_full_disk",
     "training/test_interruptions.py::test_divergence",

@@ -45,6 +45,8 @@ def _beside_the_real_ones(rows: list[dict[str, str]], samples: Path) -> bytes:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mesh_dalle.datasets.manifest import read_manifest
+
     out = Path(args.out).expanduser().absolute()
     dataset, vae, dalle, sheet = (out / name for name in ("dataset", "vae", "dalle", "samples.png"))
     devices = options.device_flags(args)
@@ -57,10 +59,12 @@ def run(args: argparse.Namespace) -> None:
         ]
         _step(f"train-{model_type}", "--model", f"{model_type}_demo", *words, *devices)
 
-    _step("build-dataset", bundle.EMOJI_CAPTIONS, "--out", dataset, "--image-size", 32, "--eval-fraction", 0)
+    rows = [json.loads(line) for line in bundle.EMOJI_CAPTIONS.read_bytes().splitlines()]
+    # Installing again changes the times of the emoji's files, which the builder would take for other sources.
+    if not ((built := read_manifest(str(dataset))) and (built.records("train"), built.image_size) == (len(rows), 32)):
+        _step("build-dataset", bundle.EMOJI_CAPTIONS, "--out", dataset, "--image-size", 32, "--eval-fraction", 0)
     train("vae", f"model_path={vae}")
     train("dalle", f"model_path={dalle}", f"vae_model={vae}")
-    rows = [json.loads(line) for line in bundle.EMOJI_CAPTIONS.read_bytes().splitlines()]
     chosen = rows[:: len(rows) // _ON_THE_SHEET][:_ON_THE_SHEET]
     prompts = out / "prompts.txt"
     storage.write_bytes(str(prompts), "".join(f"{row['caption']}\n" for row in chosen).encode())

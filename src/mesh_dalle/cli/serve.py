@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if len(key) < _SHORTEST_KEY and not is_loopback(args.host):
         raise UserError(
-            f"Others could reach --host {args.host}, so it needs a key of {_SHORTEST_KEY} characters or more. First run:\n"
+            f"Others could reach --host {args.host}, so it needs a key of {_SHORTEST_KEY} characters or more. Run:\n"
             f"  export {KEY_VARIABLE}=$(python3 -c 'import secrets; print(secrets.token_hex(16))')"
         )
     settings, engine = parse_overrides(args.set), options.engine_of(args)

@@ -37,7 +37,7 @@ class Watched:
 
     def look(self) -> tuple[dict[str, Curves], dict[str, bytes]]:
         """Each stage's curves, and the PNG of each sheet."""
-        curves, sheets = {}, {}
+        curves, sheets = {}, dict[str, bytes]()
         with self._lock:
             for stage, events in self._events.items():
                 with suppress(directory_watcher.DirectoryDeletedError):  # a stage that has not begun

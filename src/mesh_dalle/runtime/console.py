@@ -70,7 +70,7 @@ def only_warnings() -> Iterator[None]:
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """For work whose warnings are meant for someone who does not see the console."""
-    token = _collected.set(warnings := [])
+    token = _collected.set(warnings := list[str]())
     try:
         yield warnings
     finally:

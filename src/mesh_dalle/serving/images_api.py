@@ -117,12 +117,14 @@ async def _fields_and_files(request: Request) -> tuple[dict[str, Any], list[byte
         images = [_from_data_url("images", x) for x in references] if isinstance(references, list) else []
         return fields, images, None if mask is None else _from_data_url("mask", mask)
     async with request.form() as form:
-        sent = [(key, await x.read() if isinstance(x, UploadFile) else x) for key, x in form.multi_items()]
+        sent: list[tuple[str, Any]] = [
+            (key, await x.read() if isinstance(x, UploadFile) else x) for key, x in form.multi_items()
+        ]
     fields, images = dict(sent), [x for key, x in sent if key in ("image", "image[]")]
     *_, mask = (fields.pop(key, None) for key in ("image", "image[]", "mask"))
     if any(isinstance(x, str) for x in (*images, mask)):
         raise Refusal(400, "image and mask must be files, and not their names.", "image")
-    return fields, [x for x in images if isinstance(x, bytes)], mask
+    return fields, images, mask
 
 
 def _image_and_mask(model: Model, image: bytes, mask: bytes | None) -> tuple[Decoded, np.ndarray]:

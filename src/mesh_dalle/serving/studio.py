@@ -120,7 +120,7 @@ class Studio:
 
         room, taken = self._settings["predict_batch_size"], list[Order]()
         with self._changed:
-            # Clients that were answered together come back one by one. Starting with the first would split them for good.
+            # Clients that were answered together come back one by one. Starting at the first would split them.
             self._changed.wait_for(lambda: not self._waiting or is_ready(), self._until - time.monotonic())
             for order in self._waiting.copy():
                 if not taken or (order.kind == taken[0].kind and order.sampling.candidates <= room):
