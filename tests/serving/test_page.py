@@ -20,7 +20,8 @@ AS_TEXT = "<img src=x onerror=alert(1)> {{7*7}} ${7*7} $(id) 'q' **b**"
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (program := shutil.which("chromium")), "These tests need chromium: make test-browser"
+    program = shutil.which("chromium")
+    assert program, "These tests need chromium: make test-browser"
     no_other_host = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=[*no_other_host, "--enable-unsafe-swiftshader"])

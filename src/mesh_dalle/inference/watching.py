@@ -1,5 +1,6 @@
 """The curves and the latest sheets of a run, or of a folder of `train`, while another process trains there."""
 
+import logging
 import threading
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ Curves = dict[str, list[tuple[int, float]]]  # by tag, such as train/loss
 
 _KEPT = {event_accumulator.SCALARS: 500, event_accumulator.IMAGES: 1}  # an even sample, and always the last
 _SHEETS = ("samples", "reconstructions")
+logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of every resumed run
 
 
 class Watched:

@@ -10,7 +10,10 @@ THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monos
 CSS = """
 .pictures img { image-rendering: pixelated; }
 .pictures .thumbnail-item { background: repeating-conic-gradient(#aaa 0 25%, #d7d7d7 0 50%) 0 0 / 16px 16px; }
-.pictures .grid-wrap { min-height: 0 !important; }
+.pictures .grid-wrap { min-height: 0 !important; max-height: none !important; }
+.pictures .preview { background: var(--block-background-fill); }
+.block.note:not(:has(p)) { display: none; }
+.note .html-container { padding: 0; }
 .note p { margin: 0 0 4px; overflow-wrap: anywhere; }
 .note .error { color: #b91c1c; }
 .dark .note .error { color: #fca5a5; }

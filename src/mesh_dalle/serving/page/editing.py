@@ -37,8 +37,8 @@ def add(studio: Studio, name: gr.Dropdown, draw: DrawTab, tabs: gr.Tabs) -> None
                 height=420,
                 elem_id="editor",
             )
-            (controls := parts.Controls()).lay_out("Redraw")
         with gr.Column():
+            (controls := parts.Controls()).lay_out("Redraw")
             gallery, again = parts.gallery("Redrawn", show_label=False), gr.Button("Edit this one", visible=False)
 
     def still_there(path: str | None) -> str:
