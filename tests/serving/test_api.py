@@ -102,7 +102,7 @@ def test_without_a_mask_the_images_own_clear_pixels_are_redrawn(client, pictures
         ({"size": "100x100"}, "size", "gives 16x16, or that enlarged up to 128 times, such as 16x16, 32x32"),
         ({"size": "2048x2048", "n": 5}, "size", "Lower n or size"),
         ({"n": limits.PICTURES + 1}, None, f"may have {limits.PICTURES}"),
-        ({"best_of": 10**6}, None, "1,000,000 pictures"),
+        ({"best_of": 10**12}, None, "1,000,000,000,000 pictures"),
         ({"n": 0}, None, "n"),
         ({"n": "many"}, "n", "integer"),
         ({"prompt": "a" * (limits.PROMPT + 1)}, None, "2,001 characters"),

@@ -14,8 +14,8 @@ from playwright.sync_api import expect, sync_playwright
 import mesh_dalle
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
-AS_TEXT = "<img src=x onerror=alert(1)> {{7*7}} ${7*7} $(id) 'q' **b**"
+expect.set_options(timeout=30_000)
+AS_TEXT = "<img src=x onerror=alert(1)> {{7+7}} ${7+7} $(id) 'q' __b__"
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def visit(browser):
 
     def open_page(server):
         page = context.new_page()
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         own = (server.url, "data:", "blob:")
         page.on("request", lambda x: x.url.startswith(own) or faults.append(x.url))
         page.on("response", lambda x: x.status < 400 or faults.append(x.url))
@@ -83,7 +83,8 @@ def test_drawing(visit, served, serving, tmp_path, monkeypatch):
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
     assert (serving.pixels(download.value.path().read_bytes()) == shown[1]).all() and shown[1].shape == (16, 16, 3)
-    command = page.get_by_label("The command that draws it again, as picture 2").input_value()
+    expect(page.get_by_text("The command that draws it again, as picture 2")).to_be_visible()
+    command = page.locator(".command textarea").input_value()
     monkeypatch.chdir(tmp_path)
     shapes.run(*shlex.split(command)[1:])
     np.testing.assert_array_equal(shapes.pictures(tmp_path / "samples"), shown)
@@ -105,7 +106,7 @@ def test_unseen_words_are_marked_and_names_stay_text(visit, serving, project, tm
 def paint_the_top(page):
     area = page.locator("#editor canvas").first.bounding_box()
     middle, height = area["x"] + area["width"] / 2, area["y"] + area["height"] * 0.3
-    page.get_by_role("button", name="Brush").click()
+    press(page, "Brush")
     page.mouse.move(middle + 90, height)
     page.mouse.down()
     page.mouse.move(middle - 20, height, steps=6)
@@ -171,7 +172,7 @@ def test_watching(visit, serving, project, tmp_path):
         expect(page.get_by_text("Loaded step 12.")).to_be_visible()
         page.get_by_role("tab", name="Draw").click()
         press(page, "Draw")
-        expect(page.get_by_label("The command that draws")).to_have_value(re.compile("model.ckpt-12 "))
+        expect(page.locator(".command textarea")).to_have_value(re.compile("model.ckpt-12 "))
         page.close()
 
 

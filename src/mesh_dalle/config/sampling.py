@@ -25,7 +25,7 @@ class Sampling(Options):
         1.0, "P", "choose among the fewest tokens that hold this probability", "above 0 and at most 1", gt=0, le=1
     )
     best_of: int = option(
-        0, "M", "draw M of each prompt, and keep the N that fit it best", "at least n, or 0 for off", ge=0, lt=2**31
+        0, "M", "draw M of each prompt, and keep the N that fit it best", "at least n, or 0 for off", ge=0
     )
     plausibility: float = option(
         0.1, "P", "guidance raises only tokens with this share of the best probability", "from 0 to 1", ge=0, le=1

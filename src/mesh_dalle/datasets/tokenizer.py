@@ -260,3 +260,9 @@ class Tokenizer:
     @cached_property
     def halves(self) -> dict[str, tuple[str, ...]]:
         return {self._joined(*pair): pair for pair in self.merge_ranks}
+
+    @cached_property
+    def outermost(self) -> dict[str, int]:
+        """The ids of the merged tokens that are half of no other: a guess at the captions' words."""
+        inner = {half for pair in self.halves.values() for half in pair}
+        return {token: self._backend.token_to_id(token) for token in self.halves if token not in inner}

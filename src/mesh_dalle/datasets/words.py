@@ -85,8 +85,7 @@ class Words:
         """`piece_counts` and, where those may lack some, whatever else the captions might have had."""
         if self.seen is not None and all(word in self.counts or word == _hidden(word) for word in self.seen):
             return self.piece_counts
-        inner = {half for pair in tokenizer.halves.values() for half in pair}
-        guesses = {token: int(token not in inner) for token in tokenizer.halves}
+        guesses = {token: int(token in tokenizer.outermost) for token in tokenizer.halves}
         for word in (self.seen or ()) if tokenizer.can_grow else ():
             guesses |= dict.fromkeys(tokenizer.pieces(f"{word} {word}-{word}"), 1)  # first, later, and after a mark
         return guesses | self.piece_counts

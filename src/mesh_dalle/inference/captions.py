@@ -29,7 +29,7 @@ def _first_tokens(model: StoredDalle) -> list[int]:
         tokenizer.encode(word) for word in sorted({*words.counts, *(words.seen or ())}) if not word.startswith("#")
     ]
     firsts = {ids[0] for ids in (*spelt, *tokenizer.hidden_words.values()) if ids}
-    return sorted(firsts) or list(range(tokenizer.vocab_size - 1))
+    return sorted(firsts or tokenizer.outermost.values()) or list(range(tokenizer.vocab_size - 1))
 
 
 def written_captions(model: StoredDalle, runner: Runner, most: int) -> list[Ids]:
