@@ -98,7 +98,7 @@ def test_unseen_words_are_marked_and_names_stay_text(visit, serving, project, tm
         box(page, "Prompt").fill("red zebra square")
         expect(page.locator(".note mark")).to_have_text(["zebra"])
         page.get_by_role("tab", name="Compare").click()
-        press(page, "Draw with each")
+        press(page, "Draw all")
         expect(page.locator(".note b")).to_have_text([f"{project.dalle}, step 400", f"{odd}, step 400"])
         page.close()
 
@@ -147,7 +147,7 @@ def test_comparing(visit, served, serving):
     page.get_by_role("tab", name="Compare").click()
     box(page, "Prompt").fill("blue circle")
     box(page, "Count").fill("2")
-    press(page, "Draw with each")
+    press(page, "Draw all")
     shown = pixels_of(page, thumbnails(page, 4), serving)
     for name, own in {serving.PLAIN: shown[:2], serving.STICKERS: shown[2:]}.items():
         np.testing.assert_array_equal(own, mesh_dalle.load(name).generate("blue circle", 2, guidance=2))

@@ -21,7 +21,8 @@ CSS = """
 .examples { gap: 6px; }
 .examples button { flex: 0 1 auto !important; width: auto; font-weight: normal; }
 .command textarea { font-family: var(--font-mono); font-size: 12px; }
-@media (max-width: 640px) { .app { padding: 8px !important; } }
+@media (max-width: 640px) { .fillable { padding: 8px !important; } }
+h2 { white-space: nowrap; }
 """
 
 

@@ -10,7 +10,7 @@ from mesh_dalle.serving.studio import Studio
 
 
 def add(studio: Studio) -> None:
-    (controls := parts.Controls()).lay_out("Draw with each")
+    (controls := parts.Controls()).lay_out("Draw all")
     labels, galleries = {}, {}
     with gr.Row():
         for name in studio.names:

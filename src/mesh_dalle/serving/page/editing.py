@@ -25,7 +25,7 @@ def add(studio: Studio, name: gr.Dropdown, draw: DrawTab, tabs: gr.Tabs) -> None
         with gr.Column():
             upload, problem = gr.UploadButton("Upload a picture", size="md"), parts.note()
             editor = gr.ImageEditor(
-                label="Paint what to redraw",
+                label="Paint a mask",
                 placeholder="Upload a picture, or select one under Draw.",
                 sources=(),
                 transforms=(),
@@ -68,7 +68,7 @@ def add(studio: Studio, name: gr.Dropdown, draw: DrawTab, tabs: gr.Tabs) -> None
         if not mask.any():
             raise UserError("Nothing is painted. Paint over the part of the picture to redraw.")
         drawing = await studio.draw(order)
-        updates = {gallery: parts.shown(order, drawing), again: gr.update(visible=False)}
+        updates = {gallery: parts.shown(order, drawing, in_a_row=True), again: gr.update(visible=False)}
         return updates | {controls.note: parts.warnings_of([drawing])}
 
     def choose(event: gr.SelectData) -> Values:

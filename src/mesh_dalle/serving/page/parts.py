@@ -59,11 +59,11 @@ def gallery(label: str, **more: Any) -> gr.Gallery:
     return gr.Gallery(label=label, elem_classes="pictures", height="auto", **options | more)
 
 
-def shown(order: Order, drawing: Drawing) -> Any:
+def shown(order: Order, drawing: Drawing, *, in_a_row: bool = False) -> Any:
     """A gallery's update. The files have the pictures' true size, and the browser enlarges them."""
     stem, count = f"{stem_of(order.prompt)}-seed-{order.sampling.seed}"[:100], len(drawing.images)
     saved = [str(files.save(f"{stem}-{x}.png", png_bytes(image))) for x, image in enumerate(drawing.images, 1)]
-    return gr.update(value=saved, columns=min(count, 2 if count <= 4 else 4), selected_index=None)
+    return gr.update(value=saved, columns=min(count, 4 if in_a_row or count > 4 else 2), selected_index=None)
 
 
 class Controls:
@@ -76,7 +76,7 @@ class Controls:
         with gr.Row():
             self.button, self._dice = (
                 gr.Button(verb, variant="primary", min_width=120),
-                gr.Button("Another seed", min_width=120),
+                gr.Button("New seed", min_width=120),
             )
         self.note, usual = note(), Sampling()
         with gr.Row():
