@@ -113,19 +113,20 @@ class Likeness(NamedTuple):
         return self.matched >= 0.75
 
 
-def _remedy(psnr: float, likeness: Likeness, epochs: float, more_time: str) -> str:
+def _remedy(psnr: float, likeness: Likeness, epochs: float, more_time: str, better_vae: str) -> str:
     if not likeness.follows and epochs < 100:
         return f"more time. {more_time}"
     if not likeness.follows:
         return "more pictures that are alike, with plain captions that share their words."
     if psnr < SOFT:
-        return "a better VAE. Start again in another --out, with more --minutes, or with pictures that are more alike."
+        return f"a better VAE. {better_vae}"
     if likeness.copies > 0.5:
         return "more pictures. It takes some thousands, whose captions share their words, to draw new ones."
     return f"more time. {more_time}"
 
 
-def in_words(rebuilt: Rebuilt, split_name: str, likeness: Likeness, epochs: float, more_time: str) -> list[str]:
+def in_words(rebuilt: Rebuilt, split_name: str, likeness: Likeness, epochs: float, *remedies: str) -> list[str]:
+    """`remedies` say how to get more time, and a better VAE."""
     psnr, matched = float(np.median(rebuilt.psnr)), likeness.matched
     sharpness = "sharp" if psnr >= SHARP else "a little soft" if psnr >= SOFT else "blurred" if psnr >= POOR else "poor"
     seen = "held-out" if split_name == "eval" else "training"
@@ -138,5 +139,5 @@ def in_words(rebuilt: Rebuilt, split_name: str, likeness: Likeness, epochs: floa
         if likeness.chance < 1
         else "There is only one caption.",
         f"Samples are {originality}: {likeness.copies:.0%} are nearly the same as a training picture.",
-        f"What would help most: {_remedy(psnr, likeness, epochs, more_time)}",
+        f"What would help most: {_remedy(psnr, likeness, epochs, *remedies)}",
     ]

@@ -41,7 +41,7 @@ _SCHEDULE = {
     "eval_steps": 0,
     "predict_steps": 0,
 }
-_KEPT_FROM_A_BASE = ("caption_dropout", "caption_noise", "token_noise", "infill", "weight_decay", "z_loss")
+_KEPT_FROM_A_BASE = ("caption_dropout", "caption_noise", "token_noise", "infill", "z_loss")
 
 
 class DataFacts(NamedTuple):
@@ -175,11 +175,12 @@ def fine_tuned(base: DalleConfig, data: DataFacts, devices: int) -> Keys:
     grown = ("text_vocab_size", "image_vocab_size", "image_grid", "text_encoder_shape")
     keys = base.values_of(["model_type", *(key for key in base.ARCHITECTURE if key not in grown), *_KEPT_FROM_A_BASE])
     keys["text_seq_len"] = max(base.text_seq_len, _text_length(data, noisy=False))
-    return keys | {"train_batch_size": _batch(32, devices)}
+    return keys | {"train_batch_size": _batch(32, devices), "weight_decay": 0}  # which would wear away the old
 
 
-def fine_tuning_schedule(base: DalleConfig, steps: int) -> Keys:
-    return _schedule(steps, 0.002 * (128 / base.n_embd) ** 0.5)
+def fine_tuning_schedule(base: DalleConfig, new_pictures: int, steps: int) -> Keys:
+    """A few pictures are learnt at a low rate too, and less is forgotten."""
+    return _schedule(steps, min(0.002, 0.003 / old_weight(new_pictures)) * (128 / base.n_embd) ** 0.5)
 
 
 def old_weight(new_pictures: int) -> float:

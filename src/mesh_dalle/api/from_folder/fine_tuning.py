@@ -4,6 +4,7 @@ import glob
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class FineTuning(TimedJob):
     base: StoredDalle
     base_path: str
     stages = 4
+    better_vae = "The base's stays as it is. Take a base that has seen more such pictures, or train without --from."
 
     def build_options(self) -> dict[str, Any]:
         return self.material.options_of(self.base)
@@ -89,9 +91,8 @@ class FineTuning(TimedJob):
             "tokens_per_mb_per_replica": None,
             "dataset.mix": {},
         }
-        config = replace(
-            base, keys | recipe.fine_tuning_schedule(base, 100) | plain | {"eval_batch_size": keys["train_batch_size"]}
-        )
+        schedule = partial(recipe.fine_tuning_schedule, base, new.records)
+        config = replace(base, keys | schedule(100) | plain | {"eval_batch_size": keys["train_batch_size"]})
         seconds = self.time(config).step_seconds(config)
         self.require(
             (recipe.FEWEST_STEPS["fine-tuning"] * seconds + _PAUSES * self.pause_seconds) / (1 - _REPLAY_SHARE)
@@ -99,7 +100,7 @@ class FineTuning(TimedJob):
         examples = int(max(0, self.left) / seconds * config.train_batch_size)
         old = self._old_data(examples) or {self._replayed(examples): 1.0}
         scale = recipe.old_weight(new.records) / sum(old.values())
-        keys |= recipe.fine_tuning_schedule(base, max(1, int((self.left - _PAUSES * self.pause_seconds) / seconds)))
+        keys |= schedule(max(1, int((self.left - _PAUSES * self.pause_seconds) / seconds)))
         keys |= {"init_from": self.base_path, "vae_model": self.base.vae.folder}
         mix = {path: max(0.001, round(weight * scale, 3)) for path, weight in old.items()}
         tell(f"  One example in {1 + sum(mix.values()):.2g} is new. The others come from {', '.join(mix)}.")

@@ -41,6 +41,7 @@ class TimedJob(ABC):
     settings: Overrides
     engine: Engine
     may_exit: bool
+    better_vae = "Start again in another --out, with more --minutes, or with pictures that are more alike."
 
     def __post_init__(self) -> None:
         self.deadline, self.devices = self.folder.origin + 60 * self.minutes, self.engine.device_count or 1
@@ -187,7 +188,7 @@ class TimedJob(ABC):
         epochs = model.step * config.train_batch_size / splits.train.records / (1 + sum(config.dataset.mix.values()))
         more_time = f"Run this again with --minutes {2 * self.minutes:g}, and it trains on from here."
         *found, remedy = verdict.in_words(
-            rebuilt, splits.for_evaluation.name, verdict.Likeness.of(drawings[0]), epochs, more_time
+            rebuilt, splits.for_evaluation.name, verdict.Likeness.of(drawings[0]), epochs, more_time, self.better_vae
         )
         lines = [*found, *self.more_of_the_verdict(model, drawings), remedy]
         tell("\n  ".join([f"Done, at step {model.step:,} of the transformer. Look at {sheet}.", *lines]))
