@@ -16,6 +16,7 @@ from mesh_dalle.config.networks.layers import Dimension, image_dims
 from mesh_dalle.config.networks.transformer import TransformerLayers
 from mesh_dalle.errors import UserError
 from mesh_dalle.models.ops import dimensions
+from mesh_dalle.models.ops.splitting import Mesh
 from mesh_dalle.models.vae import Vae
 from mesh_dalle.runtime.compat import mtf, tf
 from mesh_dalle.steps.optimizer import STATE_MARK
@@ -46,7 +47,7 @@ def test_an_imported_vqgan_is_sized_as_it_is_built():
     shape = {"latent_channels": 3, "code_channels": 5, "norm_groups": 4, "attention": True, "signed": False}
     config = harness.vae_config(vqgan=shape, stack_factor=1, convblocks=[[1, 8, 1], [1, 12]])
     with tf.Graph().as_default():
-        model = Vae(mesh := mtf.Mesh(mtf.Graph(), "mesh"), config, training=False)
+        model = Vae(mesh := Mesh(harness.job_of(config).plan), config, training=False)
         model.decode(model.encode(mtf.zeros(mesh, image_dims(dimensions.batch(1), Extent(8, 8), 3), tf.int32)))
     built = {variable.name: tuple(variable.shape.to_integer_list) for variable in mesh.graph.all_variables}
     assert sizes.weight_shapes(config) == built

@@ -20,7 +20,7 @@ MODELS = {
     "dalle with adafactor": functools.partial(one_layer, optimizer="adafactor", n_embd=32, lr=0.01),
 }
 MICROBATCHES, RECOMPUTE = {"tokens_per_mb_per_replica": 1}, {"recompute_grad": True}
-SPLIT_STATE = {"split_optimizer_state": True}
+SPLIT_STATE, SPLIT_WEIGHTS = {"split_optimizer_state": True}, {"split_weights": True}
 # Each mesh axis meets each setting both on and off. Only the transformer's own layers use the model axis.
 CASES = [
     ("dalle", None, MICROBATCHES),
@@ -34,6 +34,7 @@ CASES = [
     ("dalle with adafactor", "data:2,model:2", {}),
     ("dalle with muon", "data:2,model:2", SPLIT_STATE),
     ("vae with muon", "data:2", {}),
+    ("dalle with muon", "data:2", SPLIT_WEIGHTS | RECOMPUTE),
     ("dalle", "data:2,model:2", MICROBATCHES | RECOMPUTE | SPLIT_STATE),
 ]
 # The slow tier adds a second layer, and every kind of model on both axes.
@@ -42,6 +43,9 @@ MORE_CASES = [
     *(("deeper dalle", "data:2,model:2", keys) for keys in ({}, MICROBATCHES, RECOMPUTE, SPLIT_STATE)),
     *((model, "data:2,model:2", MICROBATCHES | RECOMPUTE) for model in ("vae", "sharp vae", "dalle with an encoder")),
     ("vae", "model:2", {}),
+    ("dalle with adafactor", "data:2,model:2", SPLIT_WEIGHTS),
+    ("dalle with an encoder", "data:2", SPLIT_WEIGHTS | SPLIT_STATE | MICROBATCHES),
+    ("sharp vae", "data:2", SPLIT_WEIGHTS | RECOMPUTE),
     ("dalle with muon", "data:4", SPLIT_STATE),
     ("dalle with muon", "data:2,model:2", MICROBATCHES | RECOMPUTE),
     ("dalle with muon", "a:2,b:2", {"layout": "embed_dim:a,heads:b,intermediate_expanded:b,vocab_dim:b"}),

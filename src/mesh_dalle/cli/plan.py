@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 
 from mesh_dalle.cli import options
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--accelerator", required=True, metavar="TYPE", help="the TPU or GPUs, such as v3-32, v6e-8, tpu7x-8 or h100-8")
     add("--price", type=float, metavar="P", help="the price of an hour of the whole accelerator, not of one chip")
-    add("--fit", action="store_true", help="choose the fastest mesh, microbatches and recomputation that fit")
+    add("--fit", action="store_true", help="choose the fastest mesh and memory settings that fit")
     add("--json", action="store_true", help="print the plan as one JSON object")
 
 
@@ -40,7 +39,5 @@ def run(args: argparse.Namespace) -> None:
     for warning in plan.warnings:
         warn(warning)
     hide_other_devices([], tpu=False)
-    # Read when TensorFlow loads. Folding constants in a large model's step takes more memory than a laptop has.
-    os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_disable_constant_folding=true")
     report = make_report(config, plan, accelerator, assumed, args.price, settings)
     print(json.dumps(asdict(report)) if args.json else report.text())

@@ -111,6 +111,8 @@ class CommonKeys(Strict):
     recompute_grad: bool = False  # Saves memory by running each block again in the backward pass.
     tokens_per_mb_per_replica: Size | None = None  # The most tokens in a microbatch on each device, to save memory.
     split_optimizer_state: bool = False  # Divides the optimizer's state among the devices that split the batch.
+    # Divides the weights and their gradients among those devices too. Each is gathered where it is used.
+    split_weights: bool = False
 
     # `adam` is AdamW with bias correction. `muon` orthogonalises the steps of the blocks' matrices, and leaves the
     # other weights to Adam.

@@ -59,6 +59,15 @@ def activations(config: Config, plan: MeshPlan) -> Activations:
     )
 
 
+def _gathered_bytes(config: Config, plan: MeshPlan) -> int:
+    if not config.split_weights:
+        return 0
+    outside, *blocks = sizes.gathered(config, plan)
+    passing = sum(outside) + 2 * max(map(sum, blocks), default=0)  # one block's, and the next one's on their way
+    # A loop over the blocks stacks a copy of the device's parts. Without recomputation, all stay gathered.
+    return passing + (4 * sizes.parameters(config, plan) if config.recompute_grad else sum(x.weights for x in blocks))
+
+
 def memory(config: Config, plan: MeshPlan) -> Memory:
     each, state, microbatches = activations(config, plan), sizes.state_bytes(config, plan), plan.microbatches(config)
     examples = config.train_batch_size // plan.ways("batch_dim") // microbatches
@@ -66,7 +75,7 @@ def memory(config: Config, plan: MeshPlan) -> Memory:
     kept = each.between_blocks + (each.inside_the_largest_block if config.recompute_grad else each.inside_blocks)
     passing = each.copies_of_the_logits * each.logits + 2 * each.largest_layer  # a layer's gradient in, and out
     least = state + examples * (each.between_blocks + each.image_logits)
-    working = max(examples * (kept + passing), sizes.muon_cost(config, plan).bytes_held)
+    working = max(examples * (kept + passing) + _gathered_bytes(config, plan), sizes.muon_cost(config, plan).bytes_held)
     return Memory(state, least, state + gradients + working)
 
 
@@ -84,6 +93,7 @@ def _savings(config: Config, plan: MeshPlan, *, can_split: bool) -> Iterator[tup
     yield {"bf_16": True}, "halves the activations, and their precision"
     yield {"recompute_grad": True}, "keeps only the input of each block"
     yield {"split_optimizer_state": True}, "divides the optimizer's state among the devices"
+    yield {"split_weights": True, "recompute_grad": True}, "divides the weights too, and gathers a block's at a time"
     yield {"optimizer": "adafactor", "beta_1": 0, "lr": 0.01}, "trains another way, without Adam's two moments"
     yield {"ema_decay": 0}, "gives up the weights' moving average"
     if can_split:

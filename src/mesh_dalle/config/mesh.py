@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from mesh_dalle.config.networks import describe
-from mesh_dalle.config.networks.layers import Description, Shape, elements
+from mesh_dalle.config.networks.layers import Description, Dimension, Shape, elements
 from mesh_dalle.config.schema import Config
 from mesh_dalle.errors import UserError
 
@@ -14,12 +14,14 @@ _MODEL_DIMENSIONS = ("heads", "intermediate_expanded", "vocab_dim")
 DIMENSIONS = ("batch_dim", *_MODEL_DIMENSIONS, "embed_dim")
 # Weights, gradients and Adam's two moments may take half of the 16 GiB of a v3 device.
 _PARAMETERS_PER_DEVICE = 2**33 // 16
+LARGEST_BFLOAT16_GROUP = 8  # of devices, as on Mesh-TensorFlow's own TPU mesh: longer sums are taken in float32
 
 
 @dataclass(frozen=True)
 class MeshPlan:
     axes: dict[str, int]
     rules: dict[str, str]  # a dimension's name -> the axis that splits it
+    splits_weights: bool = False
 
     @property
     def devices(self) -> int:
@@ -40,6 +42,18 @@ class MeshPlan:
     def slice_size(self, shape: Shape) -> int:
         """The elements of a tensor that one device holds."""
         return math.prod(size // self.ways(name) for name, size in shape)
+
+    def over_data(self, shape: Shape) -> Shape:
+        """Gives a free dimension the batch's name, and so its mesh axis, if there is one that divides."""
+        ways, names = self.ways("batch_dim"), [dim.name for dim in shape]
+        free = [dim for dim in shape if dim.name not in self.rules and dim.size % ways == 0]
+        if ways == 1 or "batch_dim" in names or not free:
+            return shape
+        return [Dimension("batch_dim", dim.size) if dim == free[0] else dim for dim in shape]
+
+    def stored(self, weight: Shape) -> Shape:
+        """Gains and biases are too small to be worth gathering."""
+        return self.over_data(weight) if self.splits_weights and len(weight) > 1 else weight
 
     def whole_batch(self, wanted: int) -> int:
         """`wanted`, rounded up to what the mesh can split."""
@@ -83,11 +97,11 @@ def _divides(ways: int, sizes: dict[str, int]) -> bool:
     return all(size % ways == 0 for size in sizes.values())
 
 
-def _default_axes(model: Description, devices: int, sizes: dict[str, dict[str, int]]) -> dict[str, int]:
+def _default_axes(model: Description, devices: int, sizes: dict[str, dict[str, int]], split: bool) -> dict[str, int]:
     """Data parallelism moves the least between devices, so split the model only as far as its size or batch needs."""
     parameters, common = sum(map(elements, model.networks[0].weights.values())), math.gcd(devices, model.heads)
     possible = [n for n in range(1, common + 1) if common % n == 0 and _divides(devices // n, sizes["batch_dim"])]
-    ways = next((n for n in possible if parameters / n <= _PARAMETERS_PER_DEVICE), max(possible, default=1))
+    ways = next((n for n in possible if split or parameters / n <= _PARAMETERS_PER_DEVICE), max(possible, default=1))
     return {"data": devices} if ways == 1 else {"data": devices // ways, "model": ways}
 
 
@@ -128,9 +142,10 @@ def choose_mesh(config: Config, devices: int | None, *, training: bool = True) -
     for dimension in typed_rules.keys() - DIMENSIONS:
         raise UserError(f"layout: there is no dimension {dimension!r}. Choose from {', '.join(DIMENSIONS)}.")
 
-    axes = {axis: int(size) for axis, size in typed_axes.items()} or _default_axes(model, devices or 1, sizes)
-    rules = typed_rules or _default_rules(axes, sizes)
-    plan = MeshPlan(axes, {name: axis for name, axis in rules.items() if name in sizes and axis in axes})
+    axes = {axis: int(size) for axis, size in typed_axes.items()}
+    axes = axes or _default_axes(model, devices or 1, sizes, config.split_weights)
+    rules = {x: axis for x, axis in (typed_rules or _default_rules(axes, sizes)).items() if x in sizes and axis in axes}
+    plan = MeshPlan(axes, rules, config.split_weights)
     if plan.devices > MAX_DEVICES:
         raise UserError(f"mesh_shape {plan.shape} has {plan.devices:,} devices; the limit is {MAX_DEVICES:,}.")
     if devices is not None and plan.devices != devices:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mesh_dalle.config import muon
 from mesh_dalle.config.mesh import MeshPlan
 from mesh_dalle.config.networks import describe
-from mesh_dalle.config.networks.layers import Dimension, Shape, elements
+from mesh_dalle.config.networks.layers import Layers, Shape, elements
 from mesh_dalle.config.schema import Config
 
 _SMALLEST_FACTORED_SIDE = 32
@@ -28,12 +28,41 @@ def _size(shapes: list[Shape], plan: MeshPlan | None) -> int:
 
 def parameters(config: Config, plan: MeshPlan | None = None) -> int:
     """In all or, with a plan, on one device."""
+    return _size([plan.stored(shape) if plan else shape for shape in _weights(config)], plan)
+
+
+def parameters_read(config: Config, plan: MeshPlan) -> int:
+    """By one device in a pass, which with `split_weights` is more than it holds."""
     return _size(_weights(config), plan)
+
+
+class Gathered(NamedTuple):
+    """The bytes of some of the weights that `split_weights` divides, as one device uses them."""
+
+    weights: int
+    gradients: int
+
+
+def gathered(config: Config, plan: MeshPlan) -> list[Gathered]:
+    """For the weights outside the blocks, and then for each block."""
+
+    def of(weights: list[tuple[Layers, str]]) -> Gathered:
+        split = [(net, x, plan.slice_size(net.weights[x])) for net, x in weights]
+        split = [(net, x, size) for net, x, size in split if plan.stored(net.weights[x]) != net.weights[x]]
+        return Gathered(
+            sum(size * (2 if config.bf_16 and x in net.matrices else 4) for net, x, size in split),
+            sum(4 * size for net, _, size in split if net.role.trained),
+        )
+
+    own, *others = describe(config).networks
+    inside = {name for block in own.block_weights for name in block}
+    outside = [(net, name) for net in (own, *others) for name in net.weights if name not in inside]
+    return [of(outside), *(of([(own, name) for name in block]) for block in own.block_weights)]
 
 
 def parameters_by_split(config: Config, plan: MeshPlan) -> dict[str, int]:
     counts = Counter[str]()
-    for shape in _weights(config):
+    for shape in map(plan.stored, _weights(config)):
         axes = sorted(plan.rules[name] for name, _ in shape if plan.ways(name) > 1)
         counts[f"split over {' and '.join(axes)}" if axes else "whole on every device"] += elements(shape)
     return dict(+counts)
@@ -45,15 +74,10 @@ def factored_dims(weight: Shape) -> Shape:
     return largest if len(largest) == 2 and largest[1].size >= _SMALLEST_FACTORED_SIDE else []
 
 
-def _split_over_data(weight: Shape, plan: MeshPlan) -> Shape:
-    free = [dim for dim in weight if dim.name not in plan.rules and dim.size % plan.ways("batch_dim") == 0]
-    return [Dimension("batch_dim", dim.size) if dim in free[:1] else dim for dim in weight]
-
-
 def _optimizer_state(config: Config, weight: Shape, is_matrix: bool, plan: MeshPlan | None) -> list[Shape]:
     if config.optimizer != "adafactor":
         moments = 1 if is_matrix and config.optimizer == "muon" else 2
-        return moments * [_split_over_data(weight, plan) if plan and config.split_optimizer_state else weight]
+        return moments * [plan.over_data(weight) if plan and config.split_optimizer_state else weight]
     factors: list[Shape] = [[dim for dim in weight if dim != over] for over in factored_dims(weight)]
     return (factors or [weight]) + ([weight] if config.beta_1 else [])
 
@@ -69,8 +93,8 @@ class MuonCost(NamedTuple):
 def muon_cost(config: Config, plan: MeshPlan) -> MuonCost:
     networks = [each for each in describe(config).networks if each.role.trained and config.optimizer == "muon"]
     matrices = [(each.weights[name], row_dims) for each in networks for name, row_dims in each.matrices.items()]
-    if config.split_optimizer_state:
-        matrices = [(_split_over_data(shape, plan), row_dims) for shape, row_dims in matrices]
+    if config.split_optimizer_state or config.split_weights:
+        matrices = [(plan.over_data(shape), row_dims) for shape, row_dims in matrices]
     sizes, axes = (
         list(plan.axes.values()),
         {x: list(plan.axes).index(y) for x, y in plan.rules.items() if plan.ways(x) > 1},
@@ -82,7 +106,10 @@ def muon_cost(config: Config, plan: MeshPlan) -> MuonCost:
         whole = 4 * own * form.rows * form.columns
         slices = whole * math.prod(shares) // math.prod(sizes[axis] for axis, _ in form.splits)
         flops, held = flops + own * form.flops, held + 2 * max(whole, slices)
-        sent += (whole + slices) if form.splits or math.prod(shares) > 1 else 0
+        for axis, (size, share) in enumerate(zip(sizes, shares, strict=True)):  # there and back
+            before = slices
+            slices = slices * (size if axis in dict(form.splits) else 1) // share
+            sent += max(before, slices) * (size - 1) // size * ((axis in dict(form.splits)) + (share > 1))
     return MuonCost(flops, held, sent)
 
 
@@ -90,8 +117,8 @@ def state_bytes(config: Config, plan: MeshPlan | None = None) -> int:
     """The weights, the optimizer's state and the moving average: in all or, with a plan, on one device."""
     kept: list[Shape] = []
     for network in describe(config).networks:
-        for name, weight in network.weights.items():
-            kept.append(weight)
+        for name, shape in network.weights.items():
+            kept.append(weight := plan.stored(shape) if plan else shape)
             if network.role.trained:
                 kept += _optimizer_state(config, weight, name in network.matrices, plan)
             if network.role.averaged and config.ema_decay:

@@ -144,6 +144,7 @@ class Engine(ABC):
     device_count: int | None  # None on the CPU, which is divided into as many devices as a mesh asks for
     device_kind: str  # as the driver names it, or "" if it does not
     is_tpu: bool
+    has_bfloat16 = False  # in its matrix units
     gpus: Sequence[int] = ()  # by CUDA's numbers
     processes = ALONE
 
@@ -170,8 +171,13 @@ class Engine(ABC):
         if fixed := sorted(changes.keys() - allowed):
             raise UserError(f"{', '.join(fixed)} cannot be set for a trained model. These can: {', '.join(allowed)}.")
         unread: dict[str, Any] = dict.fromkeys(config.data_paths.keys() - {*also}, NO_PATH) | {"dataset.mix": {}}
-        config = replace(config, {"mesh_shape": None, "layout": None, "bf_16": config.bf_16 and self.is_tpu} | unread)
-        config = replace(config, changes)
+        plain = {
+            "mesh_shape": None,
+            "layout": None,
+            "split_weights": False,
+            "bf_16": config.bf_16 and self.has_bfloat16,
+        }
+        config = replace(replace(config, plain | unread), changes)
         job = self.job(config, training=False)
         config = replace(config, {"eval_batch_size": job.plan.whole_batch(config.eval_batch_size)})
         return Job(config, job.plan, job.own_parts)

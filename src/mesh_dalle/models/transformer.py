@@ -33,7 +33,9 @@ class Transformer(TransformerLayers):
     ) -> None:
         dtype = tf.bfloat16 if config.bf_16 else tf.float32
         read_as, recompute = tf.float32 if training else dtype, training and config.recompute_grad
-        super().__init__(Network(mesh, Role.DALLE, dtype, layers.squared_relu, config.seed, read_as, recompute), config)
+        kinds = () if config.attention_dropout or config.residual_dropout else config.attention_kinds  # noise has sites
+        net = Network(mesh, Role.DALLE, dtype, layers.squared_relu, config.seed, read_as, recompute, kinds=kinds)
+        super().__init__(net, config)
         self.mesh, self.training = mesh, training
         self.predicted_text = config.predicted_text_positions(longest_caption)
         self.padding_id = config.text_vocab_size - 1

@@ -1,9 +1,11 @@
 """A step's traffic and time on one device, by arithmetic. It is rough, and serves to rank ways of running one job."""
 
+import math
+
 from mesh_dalle.config import memory, sizes
 from mesh_dalle.config.accelerators import Generation, peak_flops
 from mesh_dalle.config.flops import model_flops
-from mesh_dalle.config.mesh import MeshPlan
+from mesh_dalle.config.mesh import LARGEST_BFLOAT16_GROUP, MeshPlan
 from mesh_dalle.config.networks import describe
 from mesh_dalle.config.schema import Config
 
@@ -29,19 +31,36 @@ def bytes_moved(config: Config, plan: MeshPlan) -> float:
     each, examples = memory.activations(config, plan), config.train_batch_size // plan.ways("batch_dim")
     activations = 2 * examples * (_passes(config) * (each.between_blocks + each.inside_blocks) + 3 * each.logits)
     microbatches = plan.microbatches(config)
-    weights = 4 * sizes.parameters(config, plan) * (_passes(config) * microbatches + 3 * (microbatches - 1))
+    weights = 4 * sizes.parameters_read(config, plan) * _passes(config) * microbatches
+    weights += 4 * sizes.parameters(config, plan) * 3 * (microbatches - 1)
     return activations + weights + optimizer_bytes(config, plan)
 
 
-def _bytes_sent(config: Config, plan: MeshPlan) -> float:
-    def all_reduce(size: float, dimension: str) -> float:
-        return 2 * size * (1 - 1 / plan.ways(dimension))
+def _activations_sent(config: Config, plan: MeshPlan) -> float:
+    """For one example."""
+    sent = 0.0
+    for network in describe(config).networks:
+        for each in network.sums:
+            ways = math.prod(plan.ways(dim.name) for dim in each.over)
+            width = 2 if config.bf_16 and ways <= LARGEST_BFLOAT16_GROUP else 4
+            times = 1 + (each.is_recomputed and config.recompute_grad) if each.is_forward else network.kept
+            sent += 2 * (1 - 1 / ways) * times * width * plan.slice_size(each.shape)
+    return sent
 
-    # With split heads the stream is summed twice a block, in every pass but the weights' gradient.
-    streams = memory.activations(config, plan).between_blocks * config.train_batch_size / plan.ways("batch_dim")
-    gradients = 4 * sizes.parameters(config, plan)
-    summed = all_reduce(gradients, "batch_dim") + all_reduce(2 * (_passes(config) - 1) * streams, "heads")
-    return summed + sizes.muon_cost(config, plan).bytes_sent
+
+def bytes_sent(config: Config, plan: MeshPlan) -> float:
+    """Around a ring of n devices, each sends 1 - 1/n of a tensor to gather or scatter it, and twice that to sum it."""
+    ways, (outside, *blocks) = plan.ways("batch_dim"), sizes.gathered(config, plan)
+    trained = (shape for each in describe(config).networks if each.role.trained for shape in each.weights.values())
+    whole = sum(4 * plan.slice_size(shape) for shape in trained if plan.stored(shape) == shape)
+    split = sum(outside) + sum(each.weights * (1 + config.recompute_grad) + each.gradients for each in blocks)
+    weights = (1 - 1 / ways) * (2 * whole + split * plan.microbatches(config))
+    activations = _activations_sent(config, plan) * config.train_batch_size / ways
+    return weights + activations + sizes.muon_cost(config, plan).bytes_sent
+
+
+def communication_seconds(config: Config, plan: MeshPlan, device: Generation) -> float:
+    return bytes_sent(config, plan) / device.link_gb_per_second / 1e9
 
 
 def step_seconds(config: Config, plan: MeshPlan, device: Generation) -> float:
@@ -50,5 +69,5 @@ def step_seconds(config: Config, plan: MeshPlan, device: Generation) -> float:
     return (
         flops / peak_flops(device.kind, bfloat16=config.bf_16)
         + bytes_moved(config, plan) / device.memory_gb_per_second / 1e9
-        + _bytes_sent(config, plan) / device.link_gb_per_second / 1e9
+        + communication_seconds(config, plan, device)
     )

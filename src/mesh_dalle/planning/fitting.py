@@ -1,4 +1,4 @@
-"""`plan --fit`: the fastest mesh, microbatches and recomputation that fit, by the estimates."""
+"""`plan --fit`: the fastest mesh, microbatches, recomputation and split of the weights that fit, by the estimates."""
 
 import itertools
 import math
@@ -15,8 +15,7 @@ from mesh_dalle.config.schema import Config
 from mesh_dalle.errors import UserError
 from mesh_dalle.planning import costs
 
-# The rest is room for the estimate's error. On a GPU it is also all that JAX takes by default.
-SHARE_OF_MEMORY = 0.75
+SHARE_OF_MEMORY = 0.75  # the rest is room for the estimate's error
 _GPUS_IN_A_HOST = 8
 
 Changes = dict[str, Any]
@@ -30,13 +29,14 @@ def _divisors(number: int) -> list[int]:
 def _candidates(config: Config, devices: int) -> Iterator[Changes]:
     for model in _divisors(math.gcd(devices, describe(config).heads)):
         data = devices // model
-        if config.train_batch_size % data or config.eval_batch_size % data:
+        if config.train_batch_size % data:
             continue
-        mesh = {"mesh_shape": f"data:{data},model:{model}" if model > 1 else f"data:{data}", "layout": None}
+        mesh: Changes = {"mesh_shape": f"data:{data},model:{model}" if model > 1 else f"data:{data}", "layout": None}
+        mesh |= {"eval_batch_size": math.ceil(config.eval_batch_size / data) * data}
         *parts, _ = _divisors(config.train_batch_size // data)
         batches = [{"tokens_per_mb_per_replica": None}, *(memory.in_microbatches(config, each) for each in parts)]
-        for batch, recompute in itertools.product(batches, (False, True)):
-            yield mesh | batch | {"recompute_grad": recompute}
+        for batch, recompute, split in itertools.product(batches, (False, True), (False, True)[:data]):
+            yield mesh | batch | {"recompute_grad": recompute, "split_weights": split}
 
 
 def fastest_that_fits(config: Config, accelerator: Accelerator) -> Changes:
@@ -47,12 +47,13 @@ def fastest_that_fits(config: Config, accelerator: Accelerator) -> Changes:
         plan = choose_mesh(changed, accelerator.devices)
         excess = max(0, memory.memory(changed, plan).estimate - SHARE_OF_MEMORY * device.memory_bytes)
         # The time's estimate takes every link to be as fast as those within a host.
-        spans_hosts = not device.is_tpu and _GPUS_IN_A_HOST % plan.ways("heads") > 0
+        gathers_often = plan.splits_weights and plan.microbatches(changed) > 1 and plan.devices > _GPUS_IN_A_HOST
+        spans_hosts = not device.is_tpu and (_GPUS_IN_A_HOST % plan.ways("heads") > 0 or gathers_often)
         ranked.append(((excess, spans_hosts, costs.step_seconds(changed, plan, device)), changes))
     if not ranked:
         raise UserError(
-            f"train_batch_size and eval_batch_size do not divide among the {accelerator.devices} devices of a "
-            f"{accelerator.name} on any mesh. Make them multiples of {accelerator.devices}."
+            f"train_batch_size does not divide among the {accelerator.devices} devices of a "
+            f"{accelerator.name} on any mesh. Make it a multiple of {accelerator.devices}."
         )
     _, best = min(ranked, key=lambda candidate: candidate[0])
     given = config.flat()

@@ -35,6 +35,8 @@ class Report:
     optimizer_flops: float  # Muon's, which are not among the useful ones
     compiled_flops: float | None
     bytes_moved: float | None
+    bytes_sent: float
+    communication_seconds: float
     min_step_seconds: float | None
     min_run_seconds: float | None
     min_cost: float | None
@@ -68,6 +70,8 @@ class Report:
             rows["compiled FLOPs"] = f"{self.compiled_flops / 1e12:,.3g} TFLOP, {ratio}"
         if self.bytes_moved:
             rows["bytes moved"] = self._marked("bytes_moved", f"{self.bytes_moved / 1e9:,.1f} GB")
+        if self.bytes_sent:
+            rows["communication"] = f"{self.bytes_sent / 1e9:,.3g} GB, so at least {self.communication_seconds:.3g} s"
         if self.min_step_seconds and self.min_run_seconds:
             whole_run = duration(self.min_run_seconds)
             rows["time"] = f"at least {self.min_step_seconds:.3g} s a step, so {whole_run} for the run"
@@ -93,11 +97,11 @@ def make_report(
 ) -> Report:
     device, needed, useful = accelerator.generation, memory.memory(config, plan), model_flops(config) / plan.devices
     found, seconds = measure(config, plan, accelerator), None
-    muon_flops = sizes.muon_cost(config, plan).flops
+    muon_flops, sending = sizes.muon_cost(config, plan).flops, costs.communication_seconds(config, plan, device)
     if found.bytes_moved:
         moved = costs.optimizer_bytes(config, plan) if "bytes_moved" in found.estimates else found.bytes_moved
         peak = peak_flops(device.kind, bfloat16=config.bf_16)
-        seconds = max((found.flops or useful + muon_flops) / peak, moved / device.memory_gb_per_second / 1e9)
+        seconds = max((found.flops or useful + muon_flops) / peak, moved / device.memory_gb_per_second / 1e9, sending)
     run_seconds = seconds and seconds * config.train_steps
     return Report(
         accelerator=accelerator.name,
@@ -117,6 +121,8 @@ def make_report(
         optimizer_flops=muon_flops,
         compiled_flops=found.flops,
         bytes_moved=found.bytes_moved,
+        bytes_sent=costs.bytes_sent(config, plan),
+        communication_seconds=sending,
         min_step_seconds=seconds,
         min_run_seconds=run_seconds,
         min_cost=price * run_seconds / 3600 if run_seconds and price is not None else None,

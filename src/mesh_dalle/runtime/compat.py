@@ -63,6 +63,9 @@ os.environ["TF_TPU_GRACEFUL_SHUTDOWN_MODE"] = ""
 os.environ.setdefault("GCS_APPEND_MODE", "compose")
 # The TPU build would keep up to 160 GiB of what it reads. Files are read in order, so each one's own buffer will do.
 os.environ.setdefault("GCS_READ_CACHE_MAX_SIZE_MB", "0")
+# Translating a step would work out every layer's masks and angles, and store them in the program. It is read once.
+if stack.IS_CURRENT and "constant_folding" not in (_flags := os.environ.get("TF_XLA_FLAGS", "")):
+    os.environ["TF_XLA_FLAGS"] = f"{_flags} --tf_xla_disable_constant_folding=true".strip()
 
 with library_logs.hidden(), _without_collections():
     import tensorflow as tf2

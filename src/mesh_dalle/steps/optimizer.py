@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mesh_dalle.config.schema import Config
 from mesh_dalle.config.sizes import factored_dims
-from mesh_dalle.models.ops import dimensions, kernels
+from mesh_dalle.models.ops import kernels
 from mesh_dalle.models.ops.adam import Adam
 from mesh_dalle.models.ops.orthogonal import orthogonalised
 from mesh_dalle.runtime.compat import mtf, tf
@@ -38,16 +38,6 @@ def _zeros(shape: list[int], **_: object) -> tf.Tensor:
 def _state(weight: mtf.Tensor, name: str, dims: Sequence[mtf.Dimension]) -> mtf.Tensor:
     name = f"{weight.operation.name}{STATE_MARK}{name}"
     return mtf.get_variable(weight.mesh, name, dims, initializer=_zeros, trainable=False)
-
-
-def _split_over_data(gradient: mtf.Tensor, mesh_impl: mtf.MeshImpl) -> mtf.Tensor:
-    """Gives a free dimension the batch's name, and so its mesh axis. Adam's state takes the gradient's shape."""
-    data = mesh_impl.tensor_dimension_to_mesh_axis(dimensions.batch(1))
-    ways = 1 if data is None else mesh_impl.shape[data].size
-    for dim, axis in zip(gradient.shape, mesh_impl.tensor_layout(gradient.shape), strict=True):
-        if ways > 1 and axis is None and dim.size % ways == 0:
-            return mtf.replace_dimensions(gradient, dim, dimensions.batch(dim.size))
-    return gradient
 
 
 def _decay_of(config: Config, weight: mtf.Tensor) -> float:
@@ -131,8 +121,8 @@ def apply_gradients(
 ) -> Update:
     """For the graph's trainable variables, in their order."""
     mesh = gradients[0].mesh
-    if config.split_optimizer_state:
-        gradients = [_split_over_data(gradient, mesh_impl) for gradient in gradients]
+    if config.split_optimizer_state:  # which takes the gradient's shape
+        gradients = [mtf.reshape(x, list(mesh.plan.over_data(x.shape.dims))) for x in gradients]
 
     def scalar(value: tf.Tensor) -> mtf.Tensor:
         return mtf.import_tf_tensor(mesh, value, [])

@@ -54,6 +54,8 @@ TRAINING = {
     "Muon": dalle(
         "data:2,model:2", n_layers=1, optimizer="muon", split_optimizer_state=True, **harness.ROTARY_AND_FACTORED
     ),
+    "split weights": dalle("data:2,model:2", optimizer="muon", split_weights=True, ema_decay=0.5, **RECOMPUTE),
+    "VAE with split weights": vae("data:2", split_weights=True, **MICROBATCHES),
     "VAE with Muon": vae("data:2", optimizer="muon"),
     "residual VAE": vae("data:2", usage_weight=0.1, train_gumbel_hard=True, ema_decay=0.5),
     "bottleneck VAE": vae(
@@ -179,3 +181,17 @@ def test_a_run_changes_engine_half_way(project, tmp_path, kind, first, second):
     harness.assert_same_variables(*(shapes.variables(tmp_path / name) for name in ("changed", "unbroken")), 1e-4)
     found, expected = (shapes.logged(tmp_path / name, "loss", "evaluations.jsonl") for name in ("changed", "unbroken"))
     assert found == pytest.approx(expected, abs=1e-4) and len(found) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "with_the_split"),
+    [({"n_layers": 9, "positions": "rotary", **MICROBATCHES}, RECOMPUTE), ({"n_layers": 1, "bf_16": True}, {})],
+    ids=["in a loop", "gathered in bfloat16"],
+)
+def test_split_weights_train_as_whole_ones_do(keys, with_the_split, tmp_path):
+    whole = harness.dalle_config(attention=["row", "dense"], embed_dropout=0.1, mesh_shape="data:2,model:2", **keys)
+    split = replace(whole, {"split_weights": True, **with_the_split})
+    (found, _), (expected, _) = (five_steps("xla", x, tmp_path / name) for name, x in {"a": split, "b": whole}.items())
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+    harness.assert_same_variables(shapes.variables(tmp_path / "a"), shapes.variables(tmp_path / "b"), 1e-4)

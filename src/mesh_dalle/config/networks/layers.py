@@ -49,6 +49,15 @@ class Shaped:
     __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __add__
 
 
+class Sum(NamedTuple):
+    """A result that crosses the mesh, if a layout splits what it is summed over."""
+
+    shape: Shape
+    over: Shape
+    is_forward: bool
+    is_recomputed: bool = False  # under `recompute_grad`
+
+
 def elements(shape: Shape) -> int:
     return math.prod(dim.size for dim in shape)
 
@@ -73,6 +82,8 @@ class Layers:
         self.matrices: dict[str, int] = {}  # see `weight`
         self.multiplies = 0.0  # in one forward pass
         self.results: list[list[Shape]] = []  # of the products, by block. One outside any block is a block by itself.
+        self.block_weights: list[list[str]] = []
+        self.sums: list[Sum] = []
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(dim.size for dim in shape) for name, shape in self.weights.items()}
@@ -133,22 +144,39 @@ class Layers:
 
     def block(self, layers: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`layers(x)`, of which `recompute_grad` keeps only the input."""
-        first, y = len(self.results), layers(x)
+        first, weights, sums, y = len(self.results), len(self.weights), len(self.sums), layers(x)
         self.results[first:] = [[shape for results in self.results[first:] for shape in results]]
+        self.block_weights.append(list(self.weights)[weights:])
+        for at in [at for at in range(sums, len(self.sums)) if self.sums[at].is_forward][
+            :-1
+        ]:  # no gradient reads the last
+            self.sums[at] = self.sums[at]._replace(is_recomputed=True)
         return y
 
+    def blocks(self, each: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+        for layers in each:
+            x = self.block(layers, x)
+        return x
+
+    def _tally_sums(self, x: Tensor, results: Sequence[Tensor], input_dims: int = 1) -> Sequence[Tensor]:
+        self.sums += [Sum(y.shape, x.shape[-input_dims:], is_forward=True) for y in results]
+        self.sums.append(Sum(x.shape, results[0].shape[len(x.shape) - input_dims :], is_forward=False))
+        return results
+
     def dense(self, x: Tensor, weight: Tensor, input_dims: int = 1) -> Tensor:
-        return self.product([*x.shape[:-input_dims], *weight.shape[input_dims:]], elements(x.shape[-input_dims:]))
+        y = self.product([*x.shape[:-input_dims], *weight.shape[input_dims:]], elements(x.shape[-input_dims:]))
+        return self._tally_sums(x, [y], input_dims)[0]
 
     def logits(self, x: Tensor, weight: Tensor, tokens: int) -> Tensor:
         self.multiplies += elements(x.shape) * tokens  # the vocabulary's padding is no useful work
-        return Shaped([*x.shape[:-1], weight.shape[-1]])
+        return self._tally_sums(x, [Shaped([*x.shape[:-1], weight.shape[-1]])])[0]
 
     def embed(self, ids: Tensor, table: Tensor) -> Tensor:
-        return Shaped([*ids.shape, table.shape[-1]])
+        self.sums.append(Sum([*ids.shape, table.shape[-1]], table.shape[:1], is_forward=True))
+        return Shaped(self.sums[-1].shape)
 
-    def to_heads(self, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [self.dense(x, weight) for weight in weights]
+    def to_heads(self, x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._tally_sums(x, [self.product([*x.shape[:-1], *w.shape[1:]], x.shape[-1].size) for w in weights])
 
     def convolution(self, x: Tensor, kernel: Tensor, bias: Tensor, stride: int, centred: bool) -> Tensor:
         shape = image_dims(x.shape[0], size_of(x).shrunk(stride), bias.shape[0].size)

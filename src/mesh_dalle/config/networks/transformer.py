@@ -26,9 +26,8 @@ class TransformerLayers:
         self.wide = Dimension("intermediate_expanded", 4 * config.n_embd)
 
     def blocks(self, x: Tensor, attend: Attend, dropout: Dropout = lambda site, x: x) -> Tensor:
-        for layer in range(self.config.n_layers):
-            x = self.net.block(partial(self.block, layer, attend, dropout), x)
-        return self.net.norm("norm", x)
+        each = [partial(self.block, layer, attend, dropout) for layer in range(self.config.n_layers)]
+        return self.net.norm("norm", self.net.blocks(each, x))
 
     def block(self, layer: int, attend: Attend, dropout: Dropout, x: Tensor) -> Tensor:
         x += dropout(f"attention_{layer}", self.attention(layer, attend, x))

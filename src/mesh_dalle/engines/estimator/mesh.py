@@ -6,6 +6,7 @@ from mesh_dalle.config.mesh import MeshPlan
 from mesh_dalle.config.schema import VaeConfig
 from mesh_dalle.engines.estimator.cluster import Cluster
 from mesh_dalle.engines.interface import Job
+from mesh_dalle.models.ops.splitting import Mesh
 from mesh_dalle.runtime.compat import mtf
 from mesh_dalle.steps.placement import Placement
 
@@ -31,9 +32,9 @@ def place(job: Job, cluster: Cluster, tpu_context: Any = None) -> Placement:
     shape, layout = job.plan.shape, job.plan.layout
     if not cluster.is_tpu:
         impl = mtf.placement_mesh_impl.PlacementMeshImpl(shape, layout, cluster.device_names(job.plan.devices))
-        return Placement(mtf.Mesh(mtf.Graph(), "mesh"), impl)
+        return Placement(Mesh(job.plan), impl)
     assignment = tpu_context.device_assignment
     impl = mtf.simd_mesh_impl.SimdMeshImpl(shape, layout, None, assignment, _ring_order(job.plan, assignment))
     # The copies that checkpoints are written from are spread over the hosts' memory.
     hosts = [tpu_context.tpu_host_placement_function(host) for host in range(tpu_context.num_hosts)]
-    return Placement(mtf.Mesh(mtf.Graph(), "mesh", mtf.utils.BalancedVariablePlacer(hosts)), impl, stack_variables=True)
+    return Placement(Mesh(job.plan, mtf.utils.BalancedVariablePlacer(hosts)), impl, stack_variables=True)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mesh_dalle.config.mesh import MeshPlan
+from mesh_dalle.config.mesh import LARGEST_BFLOAT16_GROUP, MeshPlan
+from mesh_dalle.models.ops.splitting import Mesh
 from mesh_dalle.runtime.compat import hlo_pb2, mtf, tf, tf2, xla_ops
 from mesh_dalle.steps.placement import Features, Lowered, Placement
 
 Build = Callable[[Placement, Features], Lowered]
 _MARKER = "collective"
 _SUMS = ("all-reduce", "reduce-scatter")
-_LARGEST_BFLOAT16_GROUP = 8  # as on Mesh-TensorFlow's own TPU mesh: longer sums are taken in float32
 
 
 class Variable(NamedTuple):
@@ -93,7 +93,7 @@ class _ExportedMesh(mtf.simd_mesh_impl.SimdMeshImpl):
         is_sum, ways, shape = opcode in _SUMS, len(groups[0]), part.shape.as_list()
         for axis in along if opcode != "all-to-all" else ():
             shape[axis] = shape[axis] // ways if is_sum else shape[axis] * ways
-        widen = is_sum and part.dtype == tf.bfloat16 and ways > _LARGEST_BFLOAT16_GROUP
+        widen = is_sum and part.dtype == tf.bfloat16 and ways > LARGEST_BFLOAT16_GROUP
         term = tf.cast(part, tf.float32) if widen else part
         # Only a TPU build of TensorFlow can translate the real operation, so this stands in until the step is HLO.
         result = xla_ops.xla_custom_call([term], _MARKER, json.dumps([opcode, groups, along]), term.dtype, shape)
@@ -156,7 +156,7 @@ class _Graph:
         inputs = {name: tf.placeholder(spec.dtype, spec.shape) for name, spec in features.items()}
         self.arguments = [impl.pnum_tensor, *inputs.values()]
         with tf.variable_scope(tf.get_variable_scope(), custom_getter=self._without_master):
-            lowering, self.outputs, _ = build(Placement(mtf.Mesh(mtf.Graph(), "mesh"), impl), inputs)
+            lowering, self.outputs, _ = build(Placement(Mesh(plan, may_loop=True), impl), inputs)
         self.variables, self.updated = [], {}
         for variable, part in lowering.variables.items():
             name, shape = variable.name, tuple(variable.shape.to_integer_list)

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any
 
-from mesh_dalle.runtime.compat import mtf, tf, tf2, xla_ops
+from mesh_dalle.runtime.compat import mtf, tf, tf2
 
 Batch = dict[str, mtf.Tensor]
 Result = tuple[Sequence[mtf.Dimension], tf.DType]
@@ -144,29 +144,3 @@ def on_slices(function: Callable[..., tf.Tensor]) -> Callable[..., mtf.Tensor]:
         return apply(update_wrapper(partial(function, **settings), function), inputs)
 
     return operation
-
-
-def _together(x: tf.Tensor, dy: tf.Tensor) -> list[tf.Tensor]:
-    # Without this the recomputation is merged with the forward pass, or runs early, and saves no memory.
-    if compiled():
-        return xla_ops.xla_optimization_barrier([x, dy])
-    with tf.control_dependencies([dy]):
-        return [tf.identity(x), dy]
-
-
-def recomputed(block: Callable[[mtf.Tensor], mtf.Tensor], x: mtf.Tensor) -> mtf.Tensor:
-    """`block(x)`, keeping only `x` for the backward pass. Noise is a hash, so dropout repeats its masks."""
-
-    def gradient(
-        all_inputs: list[mtf.Tensor],
-        forward_operations: list[mtf.Operation],
-        outputs: list[mtf.Tensor],
-        output_grads: list[mtf.Tensor],
-        **_: Any,
-    ) -> list[mtf.Tensor | None]:
-        pair = [x, output_grads[0]]
-        later_x, dy = apply_many(_together, pair, *((t.shape.dims, t.dtype) for t in pair))
-        copies, copy_of = x.graph.clone_operations(forward_operations, {x: later_x})
-        return mtf.gradients([copy_of[outputs[0]]], [later_x, *all_inputs[1:]], [dy], copies)
-
-    return mtf.custom_gradient(block, gradient, [x])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 
 from mesh_dalle.models.ops import kernels
@@ -25,7 +26,8 @@ def matrix(x: tf.Tensor, column_axes: int = 1) -> tf.Tensor:
 
 def _for_few_rows(rows: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
     """The product that a sampler takes for each token. oneDNN repacks a right-hand matrix, so the weight goes left."""
-    with tf.control_dependencies(None):  # once, outside any loop
+    is_gathered_in_a_loop = weight.op._get_control_flow_context() is not None
+    with nullcontext() if is_gathered_in_a_loop else tf.control_dependencies(None):  # once, outside any loop
         left = tf.transpose(tf.reshape(tf.cast(weight, rows.dtype), [rows.shape[1], -1]))
     return tf.transpose(tf.matmul(left, rows, transpose_b=True))
 
