@@ -71,6 +71,16 @@ def test_a_share_of_the_examples_get_a_rectangle_or_all_around_one():
     assert drawn.mean(0).min() > 0.2
 
 
+def test_token_noise_spares_the_given_cells_and_no_others():
+    config, order = harness.dalle_config(), np.int32([[2, 3, 0, 1], [0, 3, 1, 2], [0, 1, 2, 3], [1, 2, 3, 0]])
+
+    def read(mesh, batch):
+        return {"read": infill.with_true_givens(batch["order"] * 0, batch["order"] * 0 + 1, batch["order"])}
+
+    found = harness.mesh_program(config, {"order": order}, read)({"order": order})["read"]
+    assert found.tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0]]
+
+
 def test_infill_needs_dense_attention():
     with pytest.raises(UserError, match="only dense attention"):
         harness.dalle_config(infill=0.2, attention="row")

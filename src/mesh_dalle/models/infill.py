@@ -7,7 +7,7 @@ from mesh_dalle.config.extent import Extent
 from mesh_dalle.models.ops import kernels, noise
 from mesh_dalle.runtime.compat import tf
 
-_OVERHANG = 0.3  # of a side, so that many rectangles reach an edge
+_OVERHANG = 0.5  # of a side, so that many rectangles reach an edge
 _AROUND = 0.2  # the share of rectangles that are kept, while all around them is drawn
 BLANK_SHARE = 0.5  # of these examples' captions. A caption often tells so much that the given cells go unread.
 
@@ -40,6 +40,13 @@ def random_order(tokens: tf.Tensor, noise_keys: tf.Tensor, rate: float, grid: Ex
 def blank_some(text: tf.Tensor, order: tf.Tensor, noise_keys: tf.Tensor, padding_id: int) -> tf.Tensor:
     is_reordered = tf.reduce_any(tf.not_equal(order, tf.range(order.shape[1])), 1, keepdims=True)
     return tf.where_v2(is_reordered & (noise.uniform(noise_keys, tf.range(1)) < BLANK_SHARE), padding_id, text)
+
+
+@kernels.on_slices
+def with_true_givens(noisy: tf.Tensor, tokens: tf.Tensor, order: tf.Tensor) -> tf.Tensor:
+    """The given cells are those before the order turns back. They are never the model's own, and must be trusted."""
+    turns = tf.pad(tf.cast(order[:, 1:] < order[:, :-1], tf.int32), [[0, 0], [0, 1]])
+    return tf.where_v2(tf.cumsum(turns, 1, reverse=True) > 0, tokens, noisy)
 
 
 @kernels.on_slices
