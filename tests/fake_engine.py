@@ -61,6 +61,9 @@ class _Trainer(Trainer):
     def save(self, checkpoint):
         checkpoints.write(checkpoint, self._variables.items())
 
+    def copied(self):
+        return partial(checkpoints.write, tensors=self._variables.items())
+
     def runner(self, checkpoint):
         return _Evaluator(self._job)
 

@@ -37,6 +37,7 @@ def test_the_notebook_runs_to_its_picture(notebook, tmp_path, monkeypatch):
     ("listing", "files", "devices", "drivers"),
     [
         ("GPU 0: Tesla T4\nGPU 1: Tesla T4\n", [], {"gpu_ids": [0, 1]}, ["jax[cuda12]"]),
+        ("GPU 0: Tesla P100-PCIE-16GB\n", [], {"gpu_ids": [0]}, ["jax[cuda12]", "nvidia-cudnn-cu12==9.10.2.21"]),
         ("No devices were found\n", ["/dev/accel0"], {"tpu": "local"}, ["jax[tpu]"]),
         ("", [], {}, []),
     ],
@@ -50,6 +51,8 @@ def test_it_installs_the_wheel_for_the_devices_found(notebook, tmp_path, monkeyp
         patch.setattr("shutil.which", lambda name: name)
         patch.setattr("glob.glob", lambda pattern: files)
         patch.setattr(importlib.util, "find_spec", lambda name: None)
+        patch.setattr("importlib.metadata.distributions", lambda name: [name] * ("tpu" in devices))
         exec("\n".join(cells[name].source for name in ("settings", "devices", "install")), names)
     assert names["devices"] == devices
+    assert any("tensorflow-cpu" in call.args[0] for call in run.call_args_list[:-1]) == ("tpu" in devices)
     assert run.call_args.args[0] == [sys.executable, "-m", "pip", "install", "--quiet", str(wheel), *drivers]

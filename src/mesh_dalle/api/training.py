@@ -54,9 +54,10 @@ def run_training(
     confirm_new: Callable[[str], None] | None,
     stop: StopRequest | None = None,
     listeners: Sequence[LogListener] = (),
+    check_devices: Callable[[str], object] | None = None,
 ) -> StoredModel:
     """`train` without loading the result, for the commands, which own their process and may be one host of many."""
-    run = trainer.train(config, engine, confirm_new, stop, listeners)
+    run = trainer.train(config, engine, confirm_new, stop, listeners, check_devices)
     say(f"{run.folder} holds the run at step {run.step:,}: checkpoints, config.json and metrics.jsonl.")
     if config.keep_best and (kept := best.read(run.folder)):
         say(f"The best {kept.metric}, {kept.value:.4g}, is that of {run.folder}/model.ckpt-{kept.step}.")

@@ -20,6 +20,7 @@ COMMANDS = {
     "caption": "have a vision-language model write captions for a folder of images",
     "build-dataset": "turn captioned images into TFRecords",
     "inspect": "verify a dataset and show what it holds",
+    "doctor": "try this machine's devices in about a minute, and print a report",
     "plan": "tell whether a config fits an accelerator, and what it will cost at least",
     "train-vae": "train the discrete VAE that turns images into tokens",
     "import-vae": "take a pretrained VQGAN from diffusers, in place of train-vae",

@@ -14,6 +14,8 @@ from mesh_dalle.runtime.console import say
 if TYPE_CHECKING:
     from mesh_dalle.engines.interface import Engine
 
+FOUND = "those that are found, or else the CPU"
+
 
 def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     summary = f"change a config key, such as {example}; repeat it for several"
@@ -62,6 +64,13 @@ def engine_of(args: argparse.Namespace) -> "Engine":
     processes = choice.find_processes(name, meeting, tpu=workers is not None)
     args.until_done.enter_context(processes.ending_together())
     return choice.open_engine(name, gpus, workers, processes)
+
+
+def found_engine(args: argparse.Namespace) -> "Engine":
+    if not args.gpu_ids and not args.tpu:
+        gpus, args.tpu = choice.found_devices()
+        args.gpu_ids = list(map(str, gpus))
+    return engine_of(args)
 
 
 def device_flags(args: argparse.Namespace) -> list[str]:

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accelerator", required=True, metavar="TYPE", help="the TPU or GPUs, such as v3-32, v6e-8, tpu7x-8 or h100-8")
     add("--price", type=float, metavar="P", help="the price of an hour of the whole accelerator, not of one chip")
     add("--fit", action="store_true", help="choose the fastest mesh and memory settings that fit")
+    add("--longest-caption", type=int, metavar="N", help="in the data, in tokens (default: text_seq_len)")
     add("--json", action="store_true", help="print the plan as one JSON object")
 
 
@@ -30,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.price is not None and not 0 <= args.price < 1e9:
         raise UserError(f"--price is {args.price}, but must be what an hour costs, such as 32.5.")
+    if args.longest_caption is not None and args.longest_caption < 1:
+        raise UserError(f"--longest-caption is {args.longest_caption}, but must be a number of tokens, such as 40.")
     accelerator, settings = parse_accelerator(args.accelerator), None
     config, assumed = completed(options.config_of(args))
     if args.fit:
@@ -39,5 +42,5 @@ def run(args: argparse.Namespace) -> None:
     for warning in plan.warnings:
         warn(warning)
     hide_other_devices([], tpu=False)
-    report = make_report(config, plan, accelerator, assumed, args.price, settings)
+    report = make_report(config, plan, accelerator, assumed, args.price, settings, args.longest_caption)
     print(json.dumps(asdict(report)) if args.json else report.text())

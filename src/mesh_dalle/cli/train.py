@@ -1,16 +1,12 @@
 """`mesh-dalle train`."""
 
 import argparse
-from typing import TYPE_CHECKING
+from functools import partial
 
 from mesh_dalle.api.from_folder import Minutes, run_job
 from mesh_dalle.cli import build_dataset, options
 from mesh_dalle.config.loading import parse_overrides
 from mesh_dalle.config.validation import checked
-from mesh_dalle.engines import choice
-
-if TYPE_CHECKING:
-    from mesh_dalle.engines.interface import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=float, required=True, metavar="M", help="the time for it all; raise it to train further")
     add("--from", dest="base", metavar="MODEL", help="fine-tune this run, export or hf://OWNER/NAME")
     options.add_overrides(parser, "token_noise=0.5, or vae.lr=0.005 for one model alone")
-    options.add_devices(parser, many_hosts=False, default="those that are found, or else the CPU")
+    options.add_devices(parser, many_hosts=False, default=options.FOUND)
     build_dataset.add_arguments(parser, "a new folder for the dataset, both models and their sheets")
 
 
@@ -27,13 +23,16 @@ def run(args: argparse.Namespace) -> None:
     if args.seed is not None:
         settings.setdefault("seed", args.seed)
 
-    def open_engine() -> "Engine":
-        if not args.gpu_ids and not args.tpu:
-            gpus, args.tpu = choice.found_devices()
-            args.gpu_ids = list(map(str, gpus))
-        return options.engine_of(args)
-
     building = build_dataset.given_options(args)
-    run_job(args.sources, args.out, minutes, args.base, building, settings, open_engine, may_exit=True)
+    run_job(
+        args.sources,
+        args.out,
+        minutes,
+        args.base,
+        building,
+        settings,
+        partial(options.found_engine, args),
+        may_exit=True,
+    )
     sample = ["sample", args.out, "--prompt", "one of your captions", "--guidance", "2", "--out", "samples"]
     options.suggest("Next", "mesh-dalle", *sample, *options.device_flags(args))

@@ -1,6 +1,7 @@
 """What `train-vae` and `train-dalle` have in common."""
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mesh_dalle.cli import options
@@ -18,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--new", action="store_true", help="delete the run at model_path and start afresh, after asking"
     )
     parser.add_argument("--yes", action="store_true", help="with --new, do not ask")
+    parser.add_argument(
+        "--doctor", action="store_true", help="before a run's first step, try the devices as `doctor` does"
+    )
 
 
 def train(args: argparse.Namespace, model_type: str) -> "StoredModel":
@@ -29,7 +33,9 @@ def train(args: argparse.Namespace, model_type: str) -> "StoredModel":
 
     engine = options.engine_of(args)
     from mesh_dalle.api.training import run_training
+    from mesh_dalle.training import doctor
 
-    model = run_training(config, engine, confirm if args.new else None)
+    check = partial(doctor.check, engine) if args.doctor else None
+    model = run_training(config, engine, confirm if args.new else None, check_devices=check)
     options.suggest("Curves and pictures", "tensorboard", "--logdir", model.folder)
     return model

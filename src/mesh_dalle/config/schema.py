@@ -193,6 +193,8 @@ class DalleConfig(CommonKeys):
     attention: list[AttentionKind] = Field(["dense"], min_length=1)
     conv_kernel: Size = 11  # The side of the window of `conv` attention. It must be odd.
     qk_norm: bool = False  # Normalises the queries and keys, for stability.
+    # Trains dense attention with a TPU's or GPU's fused kernel, if the XLA engine finds that it works there.
+    fused_attention: bool = True
     # `rotary` also turns the queries and keys, by a cell's row and column and by a word's place in the text.
     positions: Literal["learned", "rotary"] = "learned"
     # Reads and predicts each of FSQ's tokens in two parts, so that a large codebook costs no more than a small one. It

@@ -145,6 +145,10 @@ def open_engine(
     """On the CPU by default. An empty `tpu_workers` stands for this machine's TPU."""
     from mesh_dalle.runtime.compat import probe_devices
 
+    if name == "xla" and gpus:
+        from mesh_dalle.engines.xla import devices
+
+        devices.present("cuda")  # first, or TensorFlow opens whichever cuDNN is on the library path, and JAX gets that
     probe_devices()
     if name == "xla":
         from mesh_dalle.engines.xla.engine import XlaEngine

@@ -25,6 +25,7 @@ Batches = Callable[[], tf.data.Dataset]
 BatchesFromStep = Callable[[int], tf.data.Dataset]
 
 ON_THE_CPU = "the CPU (neither --tpu nor --gpu_ids is given)"
+BFLOAT16_GPUS = 8  # the first compute capability with it
 _HARDWARE_KEYS = ("predict_batch_size", "bf_16", "mesh_shape", "layout")
 
 
@@ -51,6 +52,9 @@ class TrainingState(Protocol):
     def is_finite(self) -> bool: ...
 
     def save(self, checkpoint: Checkpoint) -> None: ...
+
+    def copied(self) -> Callable[[Checkpoint], None] | None:
+        """What saves a copy of it on the host, from another thread, or None if there can be no copy."""
 
 
 class Loop(Protocol):

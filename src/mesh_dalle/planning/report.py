@@ -94,9 +94,11 @@ def make_report(
     assumed: dict[str, int],
     price: float | None = None,
     settings: list[str] | None = None,
+    longest_caption: int | None = None,
 ) -> Report:
-    device, needed, useful = accelerator.generation, memory.memory(config, plan), model_flops(config) / plan.devices
-    found, seconds = measure(config, plan, accelerator), None
+    device, needed = accelerator.generation, memory.memory(config, plan)
+    useful = model_flops(config, longest_caption) / plan.devices
+    found, seconds = measure(config, plan, accelerator, longest_caption), None
     muon_flops, sending = sizes.muon_cost(config, plan).flops, costs.communication_seconds(config, plan, device)
     if found.bytes_moved:
         moved = costs.optimizer_bytes(config, plan) if "bytes_moved" in found.estimates else found.bytes_moved

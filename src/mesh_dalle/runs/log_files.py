@@ -159,11 +159,8 @@ class BucketLog:
 
     def flush(self) -> None:
         """Tries twice, since a failure here stops the run."""
-        self._upload.exception()  # waits for it
-        try:
-            self._send()
-        except OSError:
-            self._send()
+        if self._thread.submit(self._send).exception():  # in turn with the other uploads, whichever thread asks
+            self._thread.submit(self._send).result()
         self._sent_at = time.monotonic()
 
     def close(self) -> None:

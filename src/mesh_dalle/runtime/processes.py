@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 from mesh_dalle.errors import UserError
@@ -24,6 +25,11 @@ class Processes:
     def is_first(self) -> bool:
         """The first writes the logs, and whatever else is written once."""
         return self.index == 0
+
+    @cached_property
+    def aside(self) -> "Processes":
+        """The same processes, for one other thread, whose calls then need be in order only among themselves."""
+        return self
 
     def gather(self, value: T) -> list[T]:
         """Waits for every process's value."""

@@ -10,7 +10,7 @@ from mesh_dalle.errors import UserError
 IS_CURRENT = sys.version_info >= (3, 12)
 CURRENT = "Python 3.12 or later"
 TENSORFLOW_2_15 = "Python 3.10 or 3.11"
-_LIBRARIES = ("tensorflow", "mesh-tensorflow", "jax", "libtpu")
+_LIBRARIES = ("tensorflow", "mesh-tensorflow", "jax", "libtpu", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
 def pip_install(*requirements: str) -> str:

@@ -1,23 +1,21 @@
 """The one training loop: when a run logs, saves, evaluates and stops. An engine runs the steps, and calls it."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from mesh_dalle.datasets import damage
 from mesh_dalle.datasets.splits import SplitFiles, Splits
 from mesh_dalle.engines.interface import Engine, Job, Trainer, TrainingState
-from mesh_dalle.errors import Damaged, Failure, Interrupted
-from mesh_dalle.runs import best, checkpoints
+from mesh_dalle.errors import Failure, Interrupted
+from mesh_dalle.runs import best
 from mesh_dalle.runs.checkpoints import Checkpoint
-from mesh_dalle.runs.claims import Claim, TakenOver
+from mesh_dalle.runs.claims import Claim
 from mesh_dalle.runs.logs import Logs
 from mesh_dalle.runs.stored_model import StoredModel
-from mesh_dalle.runtime.console import heartbeat, say, warn
+from mesh_dalle.runtime.console import heartbeat, say
 from mesh_dalle.steps import metrics
 from mesh_dalle.training import assessment
 from mesh_dalle.training.reporting import Reporter
+from mesh_dalle.training.saving import Saves
 from mesh_dalle.training.signals import StopRequest
 
 
@@ -33,17 +31,24 @@ class TrainingLoop:
         logs: Logs,
         claim: Claim,
         stop: StopRequest,
-        recording: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._run, self._config, self._recording = run, job.config, recording
+        self._run, self._config = run, job.config
         self._data, self._logs, self._claim, self._stop = data, logs, claim, stop
         self._reporter = Reporter(job, engine.device_kind, logs, run.step)
-        self._processes = engine.processes
-        self.step = self.last_step = self._saved_step = run.step
+        self._processes, self._saves = engine.processes, Saves(run, data, logs, claim, engine.processes)
+        self.step = self.last_step = run.step
         self._halting = False  # as all hosts have agreed
 
     def run(self, trainer: Trainer, sheets: assessment.Sheets) -> StoredModel:
         """To `train_steps`, in stretches that each end with a checkpoint and its evaluation."""
+        try:
+            return self._run_stretches(trainer, sheets)
+        except BaseException as error:
+            if self._processes.count == 1 or isinstance(error, Interrupted):  # other hosts may be in no state to finish
+                self._saves.finish()
+            raise
+
+    def _run_stretches(self, trainer: Trainer, sheets: assessment.Sheets) -> StoredModel:
         config = self._config
         evaluates = bool(config.eval_steps or config.predict_steps)
         interval = config.steps_per_eval if evaluates else config.train_steps
@@ -68,7 +73,7 @@ class TrainingLoop:
             trainer.train(self)
         finally:
             self._stop.unsaved_work = False
-        if self._saved_step != self.step:
+        if self._saves.begun != self.step:
             raise Failure(f"Training ended at step {self.step:,} without saving it. {self._kept()}.")
         self._check_logs()
         self._check_stop()
@@ -78,6 +83,7 @@ class TrainingLoop:
 
     def _check_stop(self) -> None:
         if self._processes.any(self._stop.made) and self.step < self._config.train_steps:
+            self._saves.finish()
             raise Interrupted(f"Stopped, with step {self.step:,} saved. The same command carries on from there.")
 
     def _evaluate(self, trainer: Trainer, checkpoint: Checkpoint, sheets: assessment.Sheets) -> None:
@@ -90,6 +96,7 @@ class TrainingLoop:
             say(f"step {self.step:,}, on the {split.name} split:  {metrics.describe(values)}")
         # Before the log, whose line says that nothing of this is left to do.
         if (metric := config.keep_best) and self.step:
+            self._saves.finish()  # or a kill could leave a record of a checkpoint that never was
             self._processes.from_first(lambda: self._keep_if_best(metric, values, split))
         self._logs.metrics("eval", self.step, {"split": split.name, **values})
         self._reporter.watch_evaluations(self._logs.evaluations)
@@ -105,7 +112,7 @@ class TrainingLoop:
         )
         if best.offer(self._run.folder, candidate, higher_is_better=self._config.METRICS[metric]):
             say(f"That is the best {metric} so far, so {Checkpoint(self._run.folder, self.step).prefix} is kept.")
-            self._drop_old_checkpoints()
+            self._saves.drop_old()
 
     def begin(self) -> None:
         self._stop.unsaved_work = True
@@ -119,72 +126,38 @@ class TrainingLoop:
         self._reporter.add(before, step, sums)
 
     def _must_halt(self) -> bool:
-        return self._stop.made or self._logs.failure is not None
+        return self._stop.made or self._logs.failure is not None or self._saves.has_failed
 
     def needs_pause(self, step: int) -> bool:
         self._halting |= self._processes.any_lately(self._must_halt())
         interval = self._config.steps_per_checkpoint
-        return step // interval > self._saved_step // interval or step >= self.last_step or self._halting
+        return step // interval > self._saves.begun // interval or step >= self.last_step or self._halting
 
     def pause(self, state: TrainingState) -> bool:
-        if self.step > self._saved_step:
-            self._save(state)
         self._halting |= self._processes.any(self._must_halt())
+        if self.step > self._saves.begun:
+            if not state.is_finite():
+                raise self._diverged()
+            self._saves.begin(state, self.step, goes_on=self.step < self._config.train_steps and not self._halting)
+        self._halting |= self._processes.any(self._must_halt())
+        if self._halting:
+            self._saves.finish()
         self._reporter.restart_clock()
         return self.step < self.last_step and not self._halting
 
-    def _save(self, state: TrainingState) -> None:
-        if not state.is_finite():
-            raise self._diverged()
-        folder = self._run.folder
-        self._logs.flush()  # first, so that a checkpoint is never ahead of its log
-        self._processes.from_first(self._check_data)
-        try:
-            self._processes.from_first(self._claim.check)
-            with self._recording() if self._saved_step == self._run.step else nullcontext():
-                state.save(Checkpoint(folder, self.step))
-        except (Interrupted, TakenOver):
-            raise
-        except (OSError, Failure) as error:
-            raise Failure(
-                f"Could not save step {self.step:,} in {folder}: {error}\n"
-                "Free some space or memory, fix the permissions or wait out the outage. "
-                f"{self._kept()}, and the same command carries on."
-            ) from error
-        self._saved_step = self.step
-        self._processes.from_first(self._drop_old_checkpoints)
-
-    def _drop_old_checkpoints(self) -> None:
-        try:
-            self._claim.check()
-            older = [step for step in checkpoints.steps_in(self._run.folder) if step < self.step]
-            newest, kept = [*older, self.step][-self._config.max_checkpoints :], best.read(self._run.folder)
-            favourites = {self._config.cooldown_start, *(kept.steps if kept else ())} & {*older}
-            checkpoints.keep_only(self._run.folder, sorted({*newest, *favourites}))
-        except (OSError, Damaged) as error:
-            warn(f"step {self.step:,} is saved, but older checkpoints could not be deleted: {error}")
-
-    def _check_data(self) -> None:
-        try:
-            changed = next(filter(damage.has_changed, self._data.for_training), None)
-        except OSError as error:
-            warn(f"could not check that the data is unchanged: {error}")
-            return
-        if changed:
-            raise Failure(
-                f"The data in {changed.folder} was replaced during training, so the latest steps are not "
-                f"saved. {self._kept()}. The same command carries on with the new data."
-            )
-
     def _check_logs(self) -> None:
-        self._logs.flush()
+        if not self._saves.under_way:  # which sends them
+            self._logs.flush()
         if self._logs.failure:
             raise Failure(f"{self._logs.failure}\n{self._kept()}.")
 
     def _kept(self) -> str:
-        return f"The checkpoint of step {self._saved_step:,} is sound" if self._saved_step else "Nothing was saved"
+        if self._processes.count == 1:
+            self._saves.finish()
+        return self._saves.kept
 
     def _diverged(self) -> Failure:
+        self._saves.finish()
         return Failure(
             f"Training diverged after step {self.step:,}: the loss or a gradient is not finite. {self._kept()}. "
             "Lower lr or raise warmup_steps; for a transformer, z_loss and qk_norm help too."

@@ -91,8 +91,7 @@ class _Training:
         logs = Logs(run.folder, run.step, claim.check, listeners) if processes.is_first else UnwrittenLogs()
         sheets = self.inputs.sheets(run, self.engine, self.data().for_evaluation, self.inputs.splits.for_evaluation)
         with closing(logs), closing(sheets), self._trainer(run.step) as trainer:
-            record = partial(run_setup.recording, run, processes)
-            loop = TrainingLoop(run, self._job_for_data(), self.engine, self.data(), logs, claim, self.stop, record)
+            loop = TrainingLoop(run, self._job_for_data(), self.engine, self.data(), logs, claim, self.stop)
             try:
                 with damage.named(lambda: self._suspects(loop.step)):
                     return loop.run(trainer, sheets)
@@ -141,8 +140,12 @@ def train(
     confirm_new: Callable[[str], None] | None = None,
     stop: StopRequest | None = None,
     listeners: Sequence[LogListener] = (),
+    check_devices: Callable[[str], object] | None = None,
 ) -> StoredModel:
-    """With `confirm_new`, a run that is in the way is deleted, unless that call raises or the new one cannot start."""
+    """With `confirm_new`, a run that is in the way is deleted, unless that call raises or the new one cannot start.
+
+    `check_devices` is called before a new run's first step, with a folder that it may use.
+    """
     folder, processes = checkpoint_folder(config.model_path), engine.processes
     if config.architecture.get("vqgan"):
         raise UserError("An imported VQGAN cannot be trained here. Name its folder as a transformer's vae_model.")
@@ -185,6 +188,8 @@ def train(
         elif latest and resumed and resumed.step < latest.step:
             processes.from_first(partial(cooldown.keep_cooled, latest, resumed.step))
         info = run_setup.prepare_folder(inputs, config.derived_keys or None, processes)
+        if check_devices and not resumed:
+            check_devices(folder)
         mesh = f"mesh {training.job.plan.shape}, layout {training.job.plan.layout or 'none'}"
         counts = " + ".join(f"{split.records:,}" for split in training.data().for_training)
         say(f"{counts} training images, on {engine.description}; {mesh}.")

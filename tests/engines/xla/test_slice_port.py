@@ -18,5 +18,13 @@ def test_a_slice_meets_on_the_port_that_its_firewall_opens_unless_another_is_cho
     monkeypatch.setattr(os, "environ", dict(chosen))
     monkeypatch.setattr(distributed.jax.distributed, "initialize", find_nothing)
     monkeypatch.setattr(distributed.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(distributed.xla_bridge, "backends_are_initialized", lambda: False)
     distributed.join_tpu_slice()
     assert ports == [port]
+
+
+def test_a_process_that_has_used_jax_does_not_try_to_join_a_slice(monkeypatch):
+    distributed.jax.devices()
+    monkeypatch.setattr(distributed.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(distributed.jax.distributed, "initialize", lambda **_: pytest.fail("JAX would refuse"))
+    assert distributed.join_tpu_slice().count == 1

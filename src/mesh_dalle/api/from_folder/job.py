@@ -10,7 +10,6 @@ from typing import Any
 
 from mesh_dalle.api.from_folder.data import Material
 from mesh_dalle.api.from_folder.folder import JobFolder, settings_of
-from mesh_dalle.config.accelerators import peak_flops
 from mesh_dalle.config.loading import Overrides, changed, parse_config, replace
 from mesh_dalle.config.memory import in_microbatches
 from mesh_dalle.config.schema import Config
@@ -88,9 +87,7 @@ class TimedJob(ABC):
 
     def on_the_devices(self, config: Config) -> Keys:
         """The keys that make a config fit them."""
-        kind = self.engine.device_kind
-        is_faster = self.engine.is_tpu or peak_flops(kind, bfloat16=True) > peak_flops(kind, bfloat16=False)
-        keys: Keys = {"bf_16": True} if is_faster else {}
+        keys: Keys = {"bf_16": True} if self.engine.has_bfloat16 else {}
         examples = config.train_batch_size // self.devices
         while examples > 1 and not capacity.is_roomy(self.engine.job(replace(config, keys)), self.engine):
             keys |= in_microbatches(config, examples := examples // 2)

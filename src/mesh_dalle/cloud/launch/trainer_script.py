@@ -9,6 +9,7 @@ from mesh_dalle.cloud.service.order import Order
 from mesh_dalle.cloud.service.state import COORDINATOR_PORT, WORKER_PORT
 
 INSTALL_FAILED = 70
+_LONG_JOB = 1000  # steps
 _PIP = "python3 -m pip install --quiet --no-warn-script-location"
 
 
@@ -38,5 +39,6 @@ def trainer_script(order: Order, job: Submission, hosts: Sequence[str], worker: 
     """`hosts` are the workers' addresses. `-m` finds the package in the current folder before any other copy."""
     install, python, flags = _for_xla(hosts, worker) if order.engine == "xla" else _for_estimator(order, hosts)
     arguments = ["-m", "mesh_dalle", f"train-{job.config.model_type}", "--model", CONFIG_FILE, *flags]
+    arguments += ["--doctor"] * (job.config.train_steps >= _LONG_JOB)
     install += f" && . ./{VARIABLES_FILE}"
     return f"cd job && {install} || exit {INSTALL_FAILED}; exec env PYTHONUNBUFFERED=1 {shlex.join(python + arguments)}"

@@ -24,6 +24,7 @@ class Cluster:
     workers: tuple[str, ...] = ()  # host:port of each gRPC worker, if the devices are not in this process
     is_tpu: bool = False
     kind: str = ""  # the name of the GPUs
+    capability: int = 0  # the GPUs' least compute capability
 
     @property
     def size(self) -> int | None:
@@ -96,8 +97,12 @@ def gpus(numbers: Sequence[int]) -> Cluster:
             f"--gpu_ids: TensorFlow sees too few GPUs here ({len(present)}). Check the numbers with `nvidia-smi -L`. "
             f"If they are right, {otherwise}run:\n  {stack.pip_install(f'tensorflow[and-cuda]=={tf2.__version__}')}"
         )
-    kinds = {tf.config.experimental.get_device_details(present[number]).get("device_name", "") for number in numbers}
-    return Cluster(tuple(f"device:GPU:{number}" for number in numbers), kind=" and ".join(sorted(kinds)))
+    details = [tf.config.experimental.get_device_details(present[number]) for number in numbers]
+    return Cluster(
+        tuple(f"device:GPU:{number}" for number in numbers),
+        kind=" and ".join(sorted({each.get("device_name", "") for each in details})),
+        capability=min(each.get("compute_capability", [0])[0] for each in details),
+    )
 
 
 def _check_reachable(address: str) -> None:

@@ -10,7 +10,7 @@ from mesh_dalle.engines.estimator.cluster import Cluster
 from mesh_dalle.engines.estimator.mesh import feeds_slices
 from mesh_dalle.engines.estimator.model_fns import make_estimator
 from mesh_dalle.engines.estimator.runner import EstimatorRunner
-from mesh_dalle.engines.interface import BatchesFromStep, Engine, Job, Loop, Runner, Trainer
+from mesh_dalle.engines.interface import BFLOAT16_GPUS, BatchesFromStep, Engine, Job, Loop, Runner, Trainer
 from mesh_dalle.errors import UserError
 from mesh_dalle.runs import checkpoints
 from mesh_dalle.runs.checkpoints import Checkpoint
@@ -46,6 +46,7 @@ class EstimatorEngine(Engine):
         self._cluster, self.gpus = cluster, gpus
         self.description = f"{cluster.description}, through Estimator"
         self.device_count, self.device_kind, self.is_tpu = cluster.size, cluster.kind, cluster.is_tpu
+        self.has_bfloat16 = cluster.is_tpu or cluster.capability >= BFLOAT16_GPUS
 
     def job(self, config: Config, *, training: bool = True) -> Job:
         only_for_training = config.dataset.mixed_paths | {"model_path": config.model_path}

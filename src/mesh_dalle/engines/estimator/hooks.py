@@ -79,6 +79,9 @@ class LoopHook(estimator.SessionRunHook):
     def save(self, checkpoint: Checkpoint) -> None:
         self._saver.save(self._session, checkpoint.prefix)
 
+    def copied(self) -> None:
+        """The session's own workers write, and the next stretch reads what they wrote."""
+
 
 class ProgressHook(estimator.SessionRunHook):
     def __init__(self, advance: Progress, batches_per_run: int) -> None:

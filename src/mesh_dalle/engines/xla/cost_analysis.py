@@ -13,7 +13,7 @@ from mesh_dalle.config.networks import describe
 from mesh_dalle.config.schema import Config
 from mesh_dalle.engines.interface import Job
 from mesh_dalle.engines.xla import devices, step_programs
-from mesh_dalle.engines.xla.engine import keep_tensorflow_on_the_cpu
+from mesh_dalle.engines.xla.engine import keep_tensorflow_on_the_cpu, mesh_of
 
 # For any of the TPU_ settings that is missing, libtpu would ask the cloud's metadata server.
 _OFFLINE = {
@@ -60,10 +60,10 @@ def tpu_devices(accelerator: Accelerator) -> list[jax.Device]:
 
 def compile_for(job: Job, chosen: list[jax.Device]) -> Account:
     keep_tensorflow_on_the_cpu()
-    mesh = jax.sharding.Mesh(np.array(chosen).reshape(list(job.plan.axes.values())), tuple(job.plan.axes))
+    mesh = mesh_of(job.plan, chosen, is_whole=len(chosen) >= 4)  # the smallest topology is a board of four
     with devices.short_errors():
         try:
-            compiled = step_programs.training(mesh, job, _example(job.config)).compiled
+            compiled = step_programs.compiled_training(mesh, job, _example(job.config), None).compiled
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed  # JAX has no public way to its key-value store, and its version is pinned
+from jax._src import distributed, xla_bridge  # JAX has no public way to these, and its versions are bounded
 
 from mesh_dalle.cloud.service.state import COORDINATOR_PORT
 from mesh_dalle.engines.xla.devices import short_errors
@@ -48,15 +48,19 @@ def _interruptibly(call: Callable[[], T]) -> T:
 
 
 class JaxProcesses(Processes):
-    def __init__(self) -> None:
-        state = distributed.global_state
+    def __init__(self, channel: str = "main") -> None:
+        self._channel, state = channel, distributed.global_state
         self.index, self.count = state.process_id, state.num_processes
         self._client: Any = state.client
         self._rounds, self._votes = itertools.count(), deque[jax.Array]()
         self._leaving = threading.Lock()
 
+    @cached_property
+    def aside(self) -> Processes:
+        return JaxProcesses("aside")
+
     def gather(self, value: T) -> list[T]:
-        folder = f"mesh-dalle/{next(self._rounds)}/"
+        folder = f"mesh-dalle/{self._channel}/{next(self._rounds)}/"
 
         def exchange() -> dict[str, str]:
             self._client.key_value_set(f"{folder}{self.index}", json.dumps(value))
@@ -147,7 +151,8 @@ def join(rendezvous: Rendezvous) -> Processes:
 def join_tpu_slice() -> Processes:
     """JAX finds a slice's hosts in the VM's metadata or, on GKE, in the environment."""
     listed = os.environ.get("TPU_WORKER_HOSTNAMES")
-    if jax.distributed.is_initialized() or not importlib.util.find_spec("libtpu") or (listed and "," not in listed):
+    has_started = jax.distributed.is_initialized() or xla_bridge.backends_are_initialized()  # as in a notebook
+    if has_started or not importlib.util.find_spec("libtpu") or (listed and "," not in listed):
         return ALONE
     os.environ.setdefault("JAX_COORDINATOR_PORT", str(COORDINATOR_PORT))
     try:

@@ -9,11 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 
-from mesh_dalle import storage
 from mesh_dalle.config.mesh import MeshPlan, choose_mesh
 from mesh_dalle.config.schema import Config
-from mesh_dalle.engines.interface import ON_THE_CPU, BatchesFromStep, Engine, Job, Runner, Trainer
-from mesh_dalle.engines.xla import devices
+from mesh_dalle.engines.interface import BFLOAT16_GPUS, ON_THE_CPU, BatchesFromStep, Engine, Job, Runner, Trainer
+from mesh_dalle.engines.xla import cache, devices
 from mesh_dalle.engines.xla.runner import XlaRunner
 from mesh_dalle.engines.xla.trainer import XlaTrainer
 from mesh_dalle.engines.xla.variables import DeviceVariables
@@ -30,15 +29,21 @@ def keep_tensorflow_on_the_cpu() -> None:
         tf.config.set_visible_devices(tf.config.list_physical_devices("CPU"))
 
 
-def _cache_compiled_programs() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", storage.cache_folder("xla"))
+def mesh_of(plan: MeshPlan, chosen: Sequence[jax.Device], *, is_whole: bool) -> jax.sharding.Mesh:
+    """JAX orders the devices of a whole TPU so that those that sum together are wired neighbours."""
+    sizes = list(plan.axes.values())
+    if not is_whole:
+        return jax.sharding.Mesh(np.reshape(np.array(chosen), sizes), tuple(plan.axes))
+    grid = mesh_utils.create_device_mesh(sizes, chosen, allow_split_physical_axes=True)
+    return jax.sharding.Mesh(grid, tuple(plan.axes))
 
 
 class XlaEngine(Engine):
     def __init__(self, gpus: Sequence[int] = (), *, tpu: bool = False, processes: Processes = ALONE) -> None:
         keep_tensorflow_on_the_cpu()
-        _cache_compiled_programs()
+        # GPU hosts share out the autotuning. Only the first fills its cache, and would leave the others waiting.
+        if not gpus or processes.count == 1:
+            cache.turn_on()
         self.is_tpu, self.gpus = tpu, gpus
         self._use(devices.tpus(processes.count) if tpu else devices.gpus(gpus) if gpus else [], processes)
 
@@ -46,6 +51,7 @@ class XlaEngine(Engine):
         self._devices, self.processes = accelerators, processes
         self.device_count = len(accelerators) or None
         self.device_kind = " and ".join(sorted({device.device_kind for device in accelerators}))
+        self.has_bfloat16 = self.is_tpu or min(map(devices.capability, accelerators), default=0) >= BFLOAT16_GPUS
         where = f"{self.device_count} x {self.device_kind}" if accelerators else ON_THE_CPU
         hosts = f", on {processes.count} hosts" if processes.count > 1 else ""
         self.description = f"{where}{hosts}, through XLA"
@@ -81,12 +87,8 @@ class XlaEngine(Engine):
         return replace(job, own_parts=tuple(sorted({index[0].start or 0 for index in places if index})))
 
     def mesh(self, plan: MeshPlan) -> jax.sharding.Mesh:
-        """JAX orders a TPU's devices so that those that sum together are wired neighbours."""
-        chosen, sizes = self._devices or devices.cpus(plan.devices, self.processes.count), list(plan.axes.values())
-        if self._devices and len(chosen) < jax.device_count():  # a part of a slice, which the helper does not take
-            return jax.sharding.Mesh(np.reshape(np.array(chosen), sizes), tuple(plan.axes))
-        grid = mesh_utils.create_device_mesh(sizes, chosen, allow_split_physical_axes=True)
-        return jax.sharding.Mesh(grid, tuple(plan.axes))
+        chosen = self._devices or devices.cpus(plan.devices, self.processes.count)
+        return mesh_of(plan, chosen, is_whole=not self._devices or len(chosen) >= jax.device_count())
 
     def trainer(self, job: Job, batches: BatchesFromStep, init_from: Checkpoint | None = None) -> Trainer:
         return XlaTrainer(job, DeviceVariables(self.mesh(job.plan), self.processes), batches, init_from)

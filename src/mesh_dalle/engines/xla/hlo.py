@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mesh_dalle.config.mesh import LARGEST_BFLOAT16_GROUP, MeshPlan
+from mesh_dalle.models.ops.kernels import Kernel
 from mesh_dalle.models.ops.splitting import Mesh
 from mesh_dalle.runtime.compat import hlo_pb2, mtf, tf, tf2, xla_ops
 from mesh_dalle.steps.placement import Features, Lowered, Placement
@@ -142,21 +143,21 @@ def _forget_source_files(module: hlo_pb2.HloModuleProto) -> None:
 class _Graph:
     """The TensorFlow graph of one device. Its variables are only placeholders, so it holds no values."""
 
-    def __init__(self, plan: MeshPlan, build: Build, features: Mapping[str, tf.TensorSpec]) -> None:
+    def __init__(self, mesh: Mesh, build: Build, features: Mapping[str, tf.TensorSpec]) -> None:
         self._initializers: dict[str, Callable[..., tf.Tensor]] = {}
         # As a function, where loops take the form that XLA can translate.
-        self.function = tf.wrap_function(functools.partial(self._build, plan, build, features), [], name="mesh")
+        self.function = tf.wrap_function(functools.partial(self._build, mesh, build, features), [], name="mesh")
 
     def _without_master(self, getter: object, name: str, initializer: Any, **_: object) -> SimpleNamespace:
         self._initializers[name] = initializer
         return SimpleNamespace(name=f"{name}:0")
 
-    def _build(self, plan: MeshPlan, build: Build, features: Mapping[str, tf.TensorSpec]) -> None:
-        impl, axes = _ExportedMesh(plan), list(plan.axes)
+    def _build(self, mesh: Mesh, build: Build, features: Mapping[str, tf.TensorSpec]) -> None:
+        impl, axes = _ExportedMesh(mesh.plan), list(mesh.plan.axes)
         inputs = {name: tf.placeholder(spec.dtype, spec.shape) for name, spec in features.items()}
         self.arguments = [impl.pnum_tensor, *inputs.values()]
         with tf.variable_scope(tf.get_variable_scope(), custom_getter=self._without_master):
-            lowering, self.outputs, _ = build(Placement(Mesh(plan, may_loop=True), impl), inputs)
+            lowering, self.outputs, _ = build(Placement(mesh, impl), inputs)
         self.variables, self.updated = [], {}
         for variable, part in lowering.variables.items():
             name, shape = variable.name, tuple(variable.shape.to_integer_list)
@@ -167,9 +168,11 @@ class _Graph:
                 self.updated[name] = part.after
 
 
-def translate(plan: MeshPlan, build: Build, features: Mapping[str, tf.TensorSpec]) -> Translation:
+def translate(
+    plan: MeshPlan, build: Build, features: Mapping[str, tf.TensorSpec], attention: Kernel | None
+) -> Translation:
     """`features` describes what one device is fed."""
-    graph = _Graph(plan, build, features)
+    graph = _Graph(Mesh(plan, may_loop=True, fused_attention=attention), build, features)
     results = [*graph.outputs.values(), *graph.updated.values()]
     pruned = graph.function.prune(graph.arguments, results, name="step")
 

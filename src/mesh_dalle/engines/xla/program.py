@@ -12,7 +12,8 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from mesh_dalle.config.mesh import MeshPlan
-from mesh_dalle.engines.xla import hlo
+from mesh_dalle.engines.xla import cache, hlo
+from mesh_dalle.engines.xla.splicing import Splice
 from mesh_dalle.runtime.compat import tf
 
 DeviceArrays = dict[str, jax.Array]
@@ -21,11 +22,13 @@ AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
-def _as_primitive(translation: hlo.Translation) -> Callable[..., list[jax.Array]]:
+def _as_primitive(translation: hlo.Translation, attention: Splice | None) -> Callable[..., list[jax.Array]]:
     def lower(context: mlir.LoweringRuleContext, *arguments: ir.Value) -> Any:
         inner, outer = ir.Module.parse(hlo_to_stablehlo(translation.module)), context.module_context
         types = ir.SymbolTable(inner.operation)["main"].type.results  # type: ignore[attr-defined]
         name = mlir.merge_mlir_modules(outer.module, "step", inner, dst_symtab=outer.symbol_table)
+        if attention:
+            attention.replace_markers(context)
         return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), list(arguments)).results
 
     results = [jax.core.ShapedArray(tuple(x.shape), x.dtype.as_numpy_dtype) for x in translation.results]
@@ -42,7 +45,14 @@ class Program:
     Each device is sent only its own part of a batch. Outputs are whole on every device.
     """
 
-    def __init__(self, mesh: AnyMesh, plan: MeshPlan, build: hlo.Build, example: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        mesh: AnyMesh,
+        plan: MeshPlan,
+        build: hlo.Build,
+        example: Mapping[str, Any],
+        attention: Splice | None = None,
+    ) -> None:
         self._mesh = mesh
         by_batch = jax.P(plan.rules.get("batch_dim"))
         self._features = {
@@ -52,14 +62,14 @@ class Program:
             for name, x in example.items()
         }
         slices = {name: tf.TensorSpec(x.sharding.shard_shape(x.shape), x.dtype) for name, x in self._features.items()}
-        translation = hlo.translate(plan, build, slices)
+        translation = hlo.translate(plan, build, slices, attention)
         self.variables = translation.variables
         state = {
             each.name: jax.ShapeDtypeStruct(each.shape, np.float32, sharding=jax.NamedSharding(mesh, jax.P(*each.axes)))
             for each in self.variables
         }
         self.arguments = self._features, state
-        call, outputs, updated = _as_primitive(translation), translation.outputs, translation.updated
+        call, outputs, updated = _as_primitive(translation, attention), translation.outputs, translation.updated
 
         def mesh_step(features: DeviceArrays, variables: DeviceArrays) -> tuple[DeviceArrays, DeviceArrays]:
             device = jax.lax.axis_index(mesh.axis_names)
@@ -76,7 +86,8 @@ class Program:
     def compiled(self) -> jax.stages.Compiled:
         """It refuses other shapes and shardings, where `function` would compile again in silence."""
         on_cpus = isinstance(self._mesh, jax.sharding.Mesh) and self._mesh.devices.flat[0].platform == "cpu"
-        return self.function.lower(*self.arguments).compile(_CPU_OPTIONS if on_cpus else None)
+        with cache.mended():
+            return self.function.lower(*self.arguments).compile(_CPU_OPTIONS if on_cpus else None)
 
     def __call__(self, features: Mapping[str, Any], variables: DeviceArrays) -> tuple[DeviceArrays, DeviceArrays]:
         """Takes whole features, or this host's rows. Returns at once: the copy and the step join the devices' queue."""

@@ -39,8 +39,7 @@ class XlaTrainer(Trainer):
         self._variables.put(fresh, (each.first_value() for each in fresh))
 
     def _start(self, batch: Arrays, step: int) -> Program:
-        program = step_programs.training(self._variables.mesh, self._job, batch)
-        program.compiled  # noqa: B018  Now, so that it is not timed as a step.
+        program = step_programs.compiled_training(self._variables.mesh, self._job, batch, self._variables.processes)
         if step:
             self._variables.restore(program.variables, Checkpoint(self._job.config.model_path, step))
         else:

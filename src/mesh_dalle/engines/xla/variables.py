@@ -1,10 +1,12 @@
-"""A model's variables on the devices. They pass through the host a few at a time, and only to be loaded or saved."""
+"""A model's variables on the devices. They pass through the host only to be loaded or saved."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+import psutil
 
 from mesh_dalle.engines.xla.hlo import Variable
 from mesh_dalle.engines.xla.program import DeviceArrays
@@ -14,6 +16,8 @@ from mesh_dalle.runs.bundle_reader import Region, index_of
 from mesh_dalle.runs.bundle_writer import Slice, role_of
 from mesh_dalle.runs.checkpoints import Checkpoint
 from mesh_dalle.runtime.processes import ALONE, Processes
+
+_OF_FREE_MEMORY = 0.5  # on a host, that a copy of its share may take
 
 
 @jax.jit
@@ -46,7 +50,7 @@ class DeviceVariables:
     """By their names in a checkpoint."""
 
     def __init__(self, mesh: jax.sharding.Mesh, processes: Processes = ALONE) -> None:
-        self.mesh, self._processes = mesh, processes
+        self.mesh, self.processes = mesh, processes
         self.arrays: DeviceArrays = {}
 
     def _own_regions(self, variable: Variable) -> dict[jax.Device, Region]:
@@ -94,4 +98,12 @@ class DeviceVariables:
                 yield Slice(name, array.shape, _region(shard.index, array.shape), _to_host(shard))
 
     def save(self, checkpoint: Checkpoint) -> None:
-        bundle_writer.write(checkpoint.prefix, checkpoint.step, self._own_slices(), self._processes)
+        bundle_writer.write(checkpoint.prefix, checkpoint.step, self._own_slices(), self.processes)
+
+    def copied(self) -> Callable[[Checkpoint], None] | None:
+        share = sum(x.nbytes for x in self.arrays.values()) / self.processes.count
+        if self.processes.any(share > _OF_FREE_MEMORY * psutil.virtual_memory().available):
+            return None
+        slices, processes = deque(self._own_slices()), self.processes.aside
+        freeing = (slices.popleft() for _ in range(len(slices)))
+        return lambda checkpoint: bundle_writer.write(checkpoint.prefix, checkpoint.step, freeing, processes)

@@ -217,9 +217,11 @@ def attend(
 ) -> mtf.Tensor:
     """Over the whole sequence, or over its text alone. Dropout takes keys of shape [batch, heads, positions]."""
     method = _dense if pattern.kind == "dense" or q.shape[2].size <= pattern.text else _sparse
-    scale = q.shape[-1].size ** -0.5
+    scale, fused = q.shape[-1].size ** -0.5, q.mesh.fused_attention
 
     def attention(q: tf.Tensor, k: tf.Tensor, v: tf.Tensor, *keys: tf.Tensor) -> tuple[tf.Tensor, kernels.Backward]:
+        if fused and pattern.kind == "dense":
+            return fused(q, k, v)
         out, gradients = method(q * scale, k, v, _Masks(pattern, dropout, keys[0] if keys else None))
 
         def backward(d_out: tf.Tensor) -> list[tf.Tensor | None]:

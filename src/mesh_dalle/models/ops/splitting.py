@@ -4,14 +4,22 @@ from typing import Any
 
 from mesh_dalle.config.mesh import MeshPlan
 from mesh_dalle.models.ops.dimensions import BATCH
+from mesh_dalle.models.ops.kernels import Kernel
 from mesh_dalle.runtime.compat import mtf, tf
 
 
 class Mesh(mtf.Mesh):
-    def __init__(self, plan: MeshPlan, variable_placer: Any = None, *, may_loop: bool = False) -> None:
-        """`may_loop` says that a deep model's blocks may be one loop, which takes XLA's own operations."""
+    def __init__(
+        self,
+        plan: MeshPlan,
+        variable_placer: Any = None,
+        *,
+        may_loop: bool = False,
+        fused_attention: Kernel | None = None,
+    ) -> None:
+        """The last two are the XLA engine's: a deep model's blocks may be one loop, and dense attention one kernel."""
         super().__init__(mtf.Graph(), "mesh", variable_placer)
-        self.plan, self.may_loop = plan, may_loop
+        self.plan, self.may_loop, self.fused_attention = plan, may_loop, fused_attention
 
 
 class _Gathered(mtf.Operation):
