@@ -13,7 +13,7 @@ IN_PARALLEL := -n 2 --dist worksteal
 # The tests start hundreds of processes, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-slow test-browser test-tf2.15 test-extras test-installs test-libtpu bench docs install constraints
+.PHONY: demo test lint pytest test-slow test-browser test-tf2.15 test-old-jax test-extras test-installs test-libtpu bench docs install constraints
 
 demo: $(VENV)/installed
 	$(BIN)/mesh-dalle demo
@@ -41,6 +41,11 @@ test-browser: $(VENV)/installed-dev
 test-tf2.15:
 	$(MAKE) .tools/tf2.15/installed-dev PYTHON_VERSION=3.11 VENV=.tools/tf2.15
 	.tools/tf2.15/bin/pytest $(IN_PARALLEL) $(if $(ALL),-m "not browser",--stack-only)
+
+# The oldest that pyproject.toml accepts, ahead of the environment's own.
+test-old-jax: $(VENV)/installed-dev
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --no-deps --target .tools/old-jax jax==0.11.2 jaxlib==0.11.2
+	PYTHONPATH=$(CURDIR)/.tools/old-jax $(BIN)/pytest $(IN_PARALLEL) tests/engines/xla -m "not slow"
 
 # Beam, img2dataset, the trackers, PyTorch, pretrained models from the Hugging Face Hub, and the libraries of their makers.
 test-extras:

@@ -17,6 +17,15 @@ git -C repository init --quiet
 git -C repository add --all
 git -C repository -c user.name=test -c user.email=test@localhost commit --quiet --message source
 
+# Every install line in the docs resolves. Those with libtpu are left out, as it is from CI.
+wheel=$(echo dist/*.whl)
+grep -ohE "pip install [^\`|#]*" repository/README.md repository/docs/*.md repository/examples/*.ipynb |
+    grep -vE -e '--|-r |jax\[tpu\]' | sed -E 's/ *(&&.*)?$//; s/\$\(find [^)]*\)|[^ ]*mesh_dalle-[^ ]*/./' | sort -u |
+    while read -r line; do
+        xargs -n1 <<<"${line#pip install}" | sed -E "s|^\.|$wheel|" | "$uv" pip compile --quiet --python "${@: -1}" - >/dev/null
+        echo "It resolves: $line"
+    done
+
 check_portable() {
     local flags=(--prompt "red apple" --seed 5 --guidance 3)
     venv/bin/mesh-dalle export demo/dalle --portable --out portable

@@ -12,6 +12,7 @@ import multiprocessing
 import re
 import ssl
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.managers import BaseManager
@@ -64,6 +65,7 @@ class Bucket:
         self._objects, self._generations, self._uploads = {}, {}, {}
         self._numbers, self._lock, self._open = itertools.count(1), threading.Lock(), threading.Event()
         self.watch()
+        self.slow_down(0, float("inf"))
         authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("www.googleapis.com", "storage.googleapis.com").configure_cert(tls)
         authority.cert_pem.write_to_path(certificate_file)
@@ -97,6 +99,9 @@ class Bucket:
         self._meeting = threading.Barrier(together, timeout=60)
         self._open = threading.Event()
 
+    def slow_down(self, seconds_a_request, bytes_a_second):
+        self._latency, self._rate = seconds_a_request, bytes_a_second
+
     def served(self):
         return list(self._served)
 
@@ -111,6 +116,7 @@ class Bucket:
 
     def answer(self, method, url, headers, body):
         kind, name, act = self._route(method, url, headers, body)
+        time.sleep(self._latency + len(body) / self._rate)
         if (kind, name) == ("read", self._held):
             self._open.wait(120)
         if kind == "stat" and name.endswith(".tfrecords"):

@@ -52,6 +52,12 @@ def test_a_run_installs_trains_and_deletes(tpu, service, vm, monkeypatch, image)
     assert not {"TPU_LOAD_LIBRARY", "NEXT_PLUGGABLE_DEVICE_USE_C_API"} & trainer["environment"].keys()
 
 
+def test_a_long_job_first_tries_the_devices(tpu, vm):
+    vm.script("true")
+    assert tpu(f"{RUN} --set train_steps=1000").status == 0
+    assert vm.calls("trainer")[0]["arguments"][-1] == "--doctor"
+
+
 def test_a_wheel_ships_what_a_checkout_does(tmp_path):
     shipped = whole_package()
     for name, content in (shipped | {"mesh_dalle/bundled/data/emoji/big.png": b""}).items():

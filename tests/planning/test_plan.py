@@ -12,19 +12,19 @@ from mesh_dalle.planning import assumptions, measures
 
 needs_a_compiler = pytest.mark.skipif(sys.version_info < (3, 12), reason="JAX needs Python 3.12")
 GUMBEL = ["quantizer=gumbel", "num_tokens=512"]
+WHOLE_WEIGHTS = ["split_weights=false", "mesh_shape=data:8,model:32", "tokens_per_mb_per_replica=5120"]
 SMALL = ["n_layers=1", "text_vocab_size=1024", "train_batch_size=256"]
 
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TF_XLA_FLAGS", "")
     monkeypatch.setattr(measures, "has_libtpu", lambda: False)
 
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(measures, "_local_flops", lambda config, plan: None)
+    monkeypatch.setattr(measures, "_local_flops", lambda *_: None)
 
 
 def plan_of(model, accelerator, *settings, flags=()):
@@ -52,7 +52,7 @@ def test_dalle_coco_on_a_v3_32_by_the_compilers_count():
     ],
 )
 def test_the_memory_estimate_is_near_the_tpu_compilers_and_the_bound_is_below_it(no_compiler, model, accelerator, gib):
-    report = plan_of(model, accelerator)
+    report = plan_of(model, accelerator, *WHOLE_WEIGHTS * (model == "dalle_12b"))
     assert report["memory_bytes"] == pytest.approx(gib * 2**30, rel=0.35) and "memory_bytes" in report["estimates"]
     assert report["state_bytes"] < report["min_memory_bytes"] < gib * 2**30 and report["fits"]
 
@@ -112,8 +112,9 @@ def test_what_does_not_fit_is_told_what_would_help_and_the_advice_works(no_compi
     words = report["advice"][0].split()
     helped = plan_of("vae_coco", "v5e-1", *settings, *(words[i + 1] for i, word in enumerate(words) if word == "--set"))
     assert helped["fits"] and helped["microbatches"] > 1
-    text = run("plan", "--model", "dalle_12b", "--accelerator", "v3-128", "--set", "mesh_shape=data:32,model:4").out
-    assert "NO" in text and "model:8" in text and "(estimate)" in text
+    flags = ["--set=mesh_shape=data:32,model:4", "--set=split_weights=false"]
+    text = run("plan", "--model", "dalle_12b", "--accelerator", "v3-128", *flags).out
+    assert "NO" in text and "model:8" in text and "split_weights=true" in text and "(estimate)" in text
 
 
 def test_fit_gives_flags_that_fit_and_spends_nothing_that_it_need_not(no_compiler):
@@ -123,6 +124,21 @@ def test_fit_gives_flags_that_fit_and_spends_nothing_that_it_need_not(no_compile
     again = plan_of("dalle_12b", "v6e-256", flags=tight["settings"])
     assert tight["fits"] and again == tight | {"settings": None} and "model:" in tight["mesh_shape"]
     assert "Nothing fits" in run("plan", "--model", "dalle_12b", "--accelerator", "v5e-1", "--fit").out
+
+
+def test_dalle_12b_on_a_v6e_256_spends_under_six_tenths_of_its_useful_time_on_sending(no_compiler):
+    def share(report):
+        return report["communication_seconds"] / (report["model_flops"] / 918e12)
+
+    fitted = plan_of("dalle_12b", "v6e-256", *WHOLE_WEIGHTS, "eval_batch_size=32", flags=["--fit"])
+    assert fitted["fits"] and share(fitted) <= 0.6 and "split_weights=true" in fitted["settings"]
+    whole = plan_of("dalle_12b", "v6e-256", *WHOLE_WEIGHTS, "mesh_shape=data:16,model:16", "recompute_grad=false")
+    assert share(whole) == pytest.approx(3.7, abs=0.1) and whole["min_step_seconds"] == whole["communication_seconds"]
+
+
+def test_short_captions_spare_the_text_logits(no_compiler):
+    full, short = (plan_of("dalle_coco", "v3-32", flags=flags) for flags in ([], ["--longest-caption", 16]))
+    assert full["model_flops"] - short["model_flops"] == pytest.approx(6 * 4 * 240 * 1024 * 50_258, rel=0.01)
 
 
 def test_fit_keeps_a_split_model_within_one_host_of_gpus_if_it_can(no_compiler):
@@ -172,7 +188,7 @@ def test_mistakes_are_refused_before_anything_is_compiled():
     assert "There is no v3-24" in refusal("plan", "--model", "vae_demo", "--accelerator", "v3-24")
     assert "takes 32 devices" in refusal("plan", "--model", "dalle_coco", "--accelerator", "v3-8")
     assert "train_batch_size is 32" in refusal("plan", "--model", "vae_demo", "--accelerator", "v3-64")
-    assert "multiples of 64" in refusal("plan", "--model", "vae_demo", "--accelerator", "v3-64", "--fit")
+    assert "multiple of 64" in refusal("plan", "--model", "vae_demo", "--accelerator", "v3-64", "--fit")
     assert "--price" in refusal("plan", "--model", "vae_demo", "--accelerator", "v3-8", "--price", "nan")
 
 

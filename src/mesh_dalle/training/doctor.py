@@ -27,7 +27,9 @@ from mesh_dalle.training.timing import time_step
 TOLERANCE = 0.03  # several times what bfloat16 costs, and a fraction of what these steps learn
 _SAVED, _LAST = 3, 6
 _VAE = {"model_type": "vae", "num_tokens": 256, "convblocks": [[1, 32, 1]], "stack_factor": 4, "optimizer": "muon"}
+_VAE |= {"temp": 1.0}
 _DALLE = {"model_type": "dalle", "vae_model": NO_PATH, "text_vocab_size": 512, "image_vocab_size": 256}
+_DALLE |= {"text_seq_len": 256}
 _CHECKED = {"n_embd": 128, "n_heads": 2, "n_layers": 2, "attention": ["dense", "row"], "image_grid": 16}
 _TIMED = {"n_embd": 1024, "n_heads": 8, "n_layers": 4, "image_grid": 32, "image_vocab_size": 2048}
 
@@ -64,7 +66,11 @@ class _Steps:
         return False
 
     def on(self, engine: Engine, config: Config) -> list[float]:
-        with closing(engine.trainer(engine.job(config), lambda step: input_fns.random_batches(config))) as trainer:
+        def batches(step: int) -> Any:
+            """Of dark pictures or few tokens, which a sound step learns from at once."""
+            return input_fns.random_batches(config).map(lambda batch: {name: x // 2 for name, x in batch.items()})
+
+        with closing(engine.trainer(engine.job(config), batches)) as trainer:
             trainer.train(self)
         return self.losses
 
@@ -95,7 +101,8 @@ def _try(engine: Engine, name: str, config: Config) -> Iterator[Finding]:
     stretches = {"trains": _Steps(0, _SAVED, config.model_path), "saves and resumes": _Steps(_SAVED, _LAST)}
     for work, steps in stretches.items():
         own, losses = expected[steps.step : steps.last_step], steps.on(engine, config)
-        yield _compared(f"The {name} {work}", losses, own, "losses " + ", ".join(f"{x:.4g}" for x in losses))
+        shown = ", ".join(f"{x:.4g}" for x in losses)
+        yield _compared(f"The {name} {work}", losses, own, f"losses {shown}", expected[0])
     if isinstance(config, DalleConfig):
         features = features_of_ids(config, [[1, 2, 3]], Sampling(2))
         drawn = _predicted(engine, replace(config, {"split_weights": False}), "sample", features)

@@ -28,6 +28,7 @@ distributed.SILENT_SECONDS = int(sys.argv[3])
 
 def signalling(self, current):
     if current == step:
+        self._saves.finish()
         os.kill(os.getpid(), number)
     return needs_pause(self, current)
 
@@ -145,6 +146,7 @@ def test_jax_looks_for_a_slices_hosts_only_where_there_may_be_some(monkeypatch, 
         raise ValueError("coordinator_address should be defined.")
 
     monkeypatch.setattr(distributed.jax.distributed, "initialize", find_nothing)
+    monkeypatch.setattr(distributed.xla_bridge, "backends_are_initialized", lambda: False)
     monkeypatch.setattr(distributed.importlib.util, "find_spec", lambda name: libtpu)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", hosts or "")
     assert distributed.join_tpu_slice().count == 1 and bool(asked) == asks
@@ -185,3 +187,11 @@ def test_they_sample_and_evaluate_as_one_does(trained, tmp_path):
 )
 def test_mistaken_flags_are_named(project, tmp_path, flags, message):
     assert message in refusal(*project.command("vae", tmp_path / "run"), *flags.split())
+
+
+@pytest.mark.slow
+def test_doctor_tries_two_hosts_together(tmp_path):
+    assert all(result.status == 2 and "--scratch" in result.err for result in on_two_hosts("doctor"))
+    first, second = together("doctor", "--scratch", tmp_path)
+    assert first.out.count("\nok ") == 7 and "on 2 hosts" in first.out and not second.out
+    assert not list(tmp_path.iterdir())
