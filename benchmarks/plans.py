@@ -9,6 +9,7 @@ from mesh_dalle.config.accelerators import parse_accelerator, peak_flops
 from mesh_dalle.config.flops import model_flops
 from mesh_dalle.config.loading import load_config, replace
 from mesh_dalle.config.mesh import choose_mesh
+from mesh_dalle.planning import costs
 from mesh_dalle.planning.assumptions import completed
 from mesh_dalle.planning.fitting import fastest_that_fits
 
@@ -35,12 +36,20 @@ def row(name: str, accelerator_name: str) -> list[str]:
         accelerator_name,
         f"{memory.memory(config, plan).estimate / memory.GIB:.1f} of {device.memory_gib}",
         f"{1000 * seconds:,.2f} ms" if seconds < 0.01 else f"{1000 * seconds:,.0f} ms",
+        f"{costs.communication_seconds(config, plan, device) / seconds:.0%}",
         " ".join(f"`{flag}`" for flag in memory.as_flags(changes)[1::2]),
     ]
 
 
 if __name__ == "__main__":
-    commands.print_header("Config, parameters", "TPU", "GiB, estimated", "A step at the peak rate", "`--set`")
+    commands.print_header(
+        "Config, parameters",
+        "TPU",
+        "GiB, estimated",
+        "A step at the peak rate",
+        "Communication, beside that",
+        "`--set`",
+    )
     with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):  # where no dataset gives other sizes
         for config_name, names in ACCELERATORS.items():
             for each in names:

@@ -55,9 +55,7 @@ def main(scratch: Path) -> None:
     if any(host.returncode for host in hosts):
         sys.exit("A host failed.")
     held, saved = (statistics.mean(map(float, re.findall(rf"{x} (\S+)", said)[:_SAVES])) for x in ("pause", "_save"))
-    print(
-        f"A save of {size / 1e6:.0f} MB takes {saved:.1f} s, and holds training up for {held:.2f} s, or {held / saved:.1%}."
-    )
+    print(f"A save of {size / 1e6:.0f} MB takes {saved:.1f} s. Training waits {held:.2f} s, or {held / saved:.1%}.")
 
 
 if __name__ == "__main__":

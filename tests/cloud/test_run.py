@@ -53,7 +53,7 @@ def test_a_run_installs_trains_and_deletes(tpu, service, vm, monkeypatch, image)
 
 
 def test_a_long_job_first_tries_the_devices(tpu, vm):
-    vm.script("true")
+    vm.trains_by("true")
     assert tpu(f"{RUN} --set train_steps=1000").status == 0
     assert vm.calls("trainer")[0]["arguments"][-1] == "--doctor"
 

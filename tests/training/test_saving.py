@@ -38,7 +38,9 @@ def first_save(monkeypatch):
 
 
 needs_jax = pytest.mark.skipif("sys.version_info < (3, 12)")
-ENGINES = pytest.mark.parametrize("command", ["fake", pytest.param("xla", marks=[pytest.mark.slow, needs_jax])], True)
+ENGINES = pytest.mark.parametrize(
+    "command", ["fake", pytest.param("xla", marks=[pytest.mark.slow, needs_jax])], indirect=True
+)
 
 
 @ENGINES

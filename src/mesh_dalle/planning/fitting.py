@@ -17,6 +17,7 @@ from mesh_dalle.planning import costs
 
 SHARE_OF_MEMORY = 0.75  # the rest is room for the estimate's error
 _GPUS_IN_A_HOST = 8
+_WORTH_SPLITTING = 1.15  # the estimate leaves out the latency of its many gathers, and slower sheets of samples
 
 Changes = dict[str, Any]
 
@@ -49,7 +50,8 @@ def fastest_that_fits(config: Config, accelerator: Accelerator) -> Changes:
         # The time's estimate takes every link to be as fast as those within a host.
         gathers_often = plan.splits_weights and plan.microbatches(changed) > 1 and plan.devices > _GPUS_IN_A_HOST
         spans_hosts = not device.is_tpu and (_GPUS_IN_A_HOST % plan.ways("heads") > 0 or gathers_often)
-        ranked.append(((excess, spans_hosts, costs.step_seconds(changed, plan, device)), changes))
+        seconds = costs.step_seconds(changed, plan, device) * (_WORTH_SPLITTING if plan.splits_weights else 1)
+        ranked.append(((excess, spans_hosts, seconds), changes))
     if not ranked:
         raise UserError(
             f"train_batch_size does not divide among the {accelerator.devices} devices of a "
