@@ -47,6 +47,18 @@ def test_evaluations_and_sheets_compile_once_and_use_the_state_on_the_devices(pr
 
 
 @pytest.mark.slow
+def test_a_run_with_split_weights_evaluates_draws_and_resumes_without_them(project, tmp_path, engine):
+    keys = {"mesh_shape": "data:2", "eval_steps": 1, "predict_steps": 1, "steps_per_eval": 2, "lr_decay_end": 4}
+    whole, split = ([*project.command("dalle", tmp_path / x, **keys), "--engine", engine] for x in ("whole", "split"))
+    run(*whole)
+    run(*split, "--set", "split_weights=true", "--set", "train_steps=2")
+    assert mesh_dalle.load(tmp_path / "split", engine=engine).generate("red").shape == (1, 16, 16, 3)
+    run(*split)
+    found, expected = (shapes.logged(tmp_path / x, "loss", "evaluations.jsonl") for x in ("split", "whole"))
+    assert found == pytest.approx(expected, abs=1e-4) and len(found) == 2
+
+
+@pytest.mark.slow
 def test_a_restart_takes_its_programs_from_the_compilation_cache(project, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     command = project.command("dalle", tmp_path / "run", mesh_shape="model:2", steps_per_checkpoint=2, eval_steps=1)

@@ -36,7 +36,7 @@ class Account(NamedTuple):
     refusal: str = ""
 
 
-def _example(config: Config) -> dict[str, np.ndarray]:
+def example_of(config: Config) -> dict[str, np.ndarray]:
     inputs = {name: np.zeros([1, *shape], dtype) for name, (shape, dtype) in describe(config).inputs.items()}
     return inputs | {step_programs.STEP: np.zeros([], np.int32)}
 
@@ -45,7 +45,7 @@ def count_flops(job: Job) -> float:
     """XLA's count of the step as it is lowered, which no back end has yet rewritten."""
     keep_tensorflow_on_the_cpu()
     mesh = jax.sharding.AbstractMesh(tuple(job.plan.axes.values()), tuple(job.plan.axes))
-    program = step_programs.training(mesh, job, _example(job.config))
+    program = step_programs.training(mesh, job, example_of(job.config))
     return program.function.trace(*program.arguments).lower(lowering_platforms=("cpu",)).cost_analysis()["flops"]
 
 
@@ -63,7 +63,7 @@ def compile_for(job: Job, chosen: list[jax.Device]) -> Account:
     mesh = mesh_of(job.plan, chosen, is_whole=len(chosen) >= 4)  # the smallest topology is a board of four
     with devices.short_errors():
         try:
-            compiled = step_programs.compiled_training(mesh, job, _example(job.config), None).compiled
+            compiled = step_programs.compiled_training(mesh, job, example_of(job.config), None).compiled
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

@@ -63,7 +63,7 @@ class Program:
         }
         slices = {name: tf.TensorSpec(x.sharding.shard_shape(x.shape), x.dtype) for name, x in self._features.items()}
         translation = hlo.translate(plan, build, slices, attention)
-        self.variables = translation.variables
+        self.variables, self.module = translation.variables, translation.module
         state = {
             each.name: jax.ShapeDtypeStruct(each.shape, np.float32, sharding=jax.NamedSharding(mesh, jax.P(*each.axes)))
             for each in self.variables
