@@ -49,7 +49,8 @@ def test_the_cached_sampler_reads_every_given_cell_before_it_draws_one(engine):
         )._asdict()
 
     weights = harness.mesh_program(config, inputs, sample).shake()
-    found, order = harness.run_on(engine, config, inputs, sample, weights), np.argsort(is_drawn, kind="stable")
+    found = harness.run_on(engine, config, inputs, sample, weights)
+    order = harness.evaluate_tf(lambda: infill.order_of(tf.constant(is_drawn)))
     weights["dalle/output/text"], tokens = np.zeros([16, 256]), np.take_along_axis(found["tokens"], order, 1)
     told, untold = (
         reference.transformer_logits(config, weights, inputs[x], tokens, order)[1] for x in ("text", "contrast")
@@ -71,14 +72,10 @@ def test_a_share_of_the_examples_get_a_rectangle_or_all_around_one():
     assert drawn.mean(0).min() > 0.2
 
 
-def test_token_noise_spares_the_given_cells_and_no_others():
-    config, order = harness.dalle_config(), np.int32([[2, 3, 0, 1], [0, 3, 1, 2], [0, 1, 2, 3], [1, 2, 3, 0]])
-
-    def read(mesh, batch):
-        return {"read": infill.with_true_givens(batch["order"] * 0, batch["order"] * 0 + 1, batch["order"])}
-
-    found = harness.mesh_program(config, {"order": order}, read)({"order": order})["read"]
-    assert found.tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0]]
+def test_drawing_starts_beside_the_given_cells():
+    is_drawn = np.array([[1, 1, 0, 0], [0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]], bool)
+    found = harness.evaluate_tf(lambda: infill.order_of(tf.constant(is_drawn)))
+    assert found.tolist() == [[3, 2, 1, 0], *[[0, 1, 2, 3]] * 3, [3, 2, 0, 1], [0, 1, 3, 2]]
 
 
 def test_infill_needs_dense_attention():

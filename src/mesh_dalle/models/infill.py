@@ -1,6 +1,7 @@
 """The order in which a model that inpaints takes an image's cells: the given ones, and then those that it draws.
 
-Each of the two runs is in raster order. So with nothing given, or only the top rows, the order is the usual one.
+Both runs are in raster order or, if the cells to draw lie mostly before the given ones, in its reverse. So drawing
+starts beside what is given. With nothing given, or only the top rows, the order is the usual one.
 """
 
 from mesh_dalle.config.extent import Extent
@@ -14,8 +15,13 @@ BLANK_SHARE = 0.5  # of these examples' captions. A caption often tells so much 
 
 def order_of(is_drawn: tf.Tensor) -> tf.Tensor:
     """[batch, cells]: the cell at each place of the sequence."""
-    cells = is_drawn.shape[1]
-    return tf.sort(tf.range(cells) + cells * tf.cast(is_drawn, tf.int32)) % cells
+    cells, drawn = is_drawn.shape[1], tf.cast(is_drawn, tf.int32)
+    is_reversed = tf.reduce_sum(drawn * (2 * tf.range(cells) - (cells - 1)), 1, keepdims=True) < 0
+
+    def turned(x: tf.Tensor) -> tf.Tensor:
+        return tf.where_v2(is_reversed, cells - 1 - x, x)
+
+    return turned(tf.sort(turned(tf.range(cells)) + cells * drawn) % cells)
 
 
 def rectangles(noise_keys: tf.Tensor, rate: float, grid: Extent) -> tf.Tensor:
@@ -40,13 +46,6 @@ def random_order(tokens: tf.Tensor, noise_keys: tf.Tensor, rate: float, grid: Ex
 def blank_some(text: tf.Tensor, order: tf.Tensor, noise_keys: tf.Tensor, padding_id: int) -> tf.Tensor:
     is_reordered = tf.reduce_any(tf.not_equal(order, tf.range(order.shape[1])), 1, keepdims=True)
     return tf.where_v2(is_reordered & (noise.uniform(noise_keys, tf.range(1)) < BLANK_SHARE), padding_id, text)
-
-
-@kernels.on_slices
-def with_true_givens(noisy: tf.Tensor, tokens: tf.Tensor, order: tf.Tensor) -> tf.Tensor:
-    """The given cells are those before the order turns back. They are never the model's own, and must be trusted."""
-    turns = tf.pad(tf.cast(order[:, 1:] < order[:, :-1], tf.int32), [[0, 0], [0, 1]])
-    return tf.where_v2(tf.cumsum(turns, 1, reverse=True) > 0, tokens, noisy)
 
 
 @kernels.on_slices

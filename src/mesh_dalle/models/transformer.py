@@ -57,7 +57,6 @@ class Transformer(TransformerLayers):
         if random and config.token_noise:
             share, codes = config.token_noise, config.image_vocab_size
             read = augmentation.replace_tokens(image, random.rows("image_tokens"), largest_share=share, codes=codes)
-            read = infill.with_true_givens(read, image, order) if order else read
         steps, cells = mtf.range(self.mesh, image.shape[1], tf.int32), [order, _shift_right(order)] if order else []
         x = mtf.concat([self.embed_text(text), self.embed_image(_shift_right(read), steps, *cells)], "length")
         x = dropout(random, "embedding", x, config.embed_dropout)
