@@ -26,6 +26,7 @@ BY_HEART = 1000  # pictures, below which a model cannot learn to draw new ones, 
 _ENOUGH_STEPS = 6000  # a larger model is taken only if it gets these
 _CODES = 8**6
 _INFILL = 0.25
+_EPOCHS_FOR_TWO_ORDERS = 400  # to learn pictures by heart backwards too. With fewer, `infill` costs recall.
 _LOOKED_AT = 2000  # examples
 _SIZES = (32, 48, 64, 96, 128, 192, 256)
 _VAES = ((2, 96, 32), (3, 128, 32), (4, 192, 64), (5, 256, 64), (6, 384, 128))  # layers, channels and batch
@@ -159,10 +160,10 @@ def dalle(data: DataFacts, flops: float, devices: int) -> Keys:
     keys = _largest(_transformers(data, devices), is_affordable)
     epochs = _steps(keys, data, flops) * keys["train_batch_size"] / data.pictures
     if data.pictures < BY_HEART:
-        rate, noise = (
-            0.012 * min(1, 2000 / _steps(keys, data, flops)) ** 0.25,
-            {"caption_noise": 0.7, "weight_decay": 0.1},
-        )
+        rate = 0.012 * min(1, 2000 / _steps(keys, data, flops)) ** 0.25
+        noise = {"caption_noise": 0.7, "weight_decay": 0.1}
+        if epochs < _EPOCHS_FOR_TWO_ORDERS:
+            noise["infill"] = 0
     elif epochs > 10:  # enough to recall the pictures, and then to be lost at the first token that is new
         rate, noise = 0.005, {"caption_noise": 0.3, "token_noise": round(min(0.9, epochs / 50), 1), "weight_decay": 0.1}
     else:
