@@ -47,7 +47,9 @@ def main(out: Path) -> None:
         figures |= stage(folder, f"{name}-errors", lambda name=name: errors(folder / name, pictures))
     print_table(dict(zip(["As shipped", "`infill=0`"], columns.values(), strict=True)), ROWS)
     rows = {"Held out": pictures["unseen"], "Given": np.where(TOP[..., None], np.uint8(128), pictures["unseen"])}
-    rows |= {x: np.load(folder / f"{y}-unseen.npy") for x, y in {"Without infill": "raster", "With infill": "dalle"}.items()}
+    rows |= {
+        x: np.load(folder / f"{y}-unseen.npy") for x, y in {"Without infill": "raster", "With infill": "dalle"}.items()
+    }
     rows, model = {label: images[::19] for label, images in rows.items()}, mesh_dalle.load(folder / "dalle")
     told = zip(unseen[::19], rows["Held out"], strict=True)
     captioned = np.concatenate([model.generate(x.caption, inpaint=y, mask=TOP, guidance=2) for x, y in told])

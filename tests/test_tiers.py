@@ -18,8 +18,10 @@ TESTS = {
 
 def test_ci_runs_both_tiers_the_other_stack_and_the_extras():
     lines = re.findall(r"^make .*", (ROOT / ".ci/run").read_text(), re.MULTILINE)
-    assert {"test", "test-slow", "test-tf2.15", "test-extras"} <= {word for line in lines for word in line.split()}
-    assert re.findall(r"pytest .* -m (.*)", (ROOT / "Makefile").read_text()) == ['"not slow"', "slow"]
+    targets = {"test", "test-slow", "test-browser", "test-tf2.15", "test-old-jax", "test-extras", "test-installs"}
+    assert targets <= {word for line in lines for word in line.split()}
+    chosen = re.findall(r"pytest \S+ -m (.*)", (ROOT / "Makefile").read_text())
+    assert chosen == ['"not slow and not browser"', "slow", "browser"]
 
 
 def test_every_promise_names_tests_that_ci_runs():

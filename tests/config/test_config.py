@@ -86,7 +86,11 @@ def test_the_papers_attention_pattern():
 def test_a_mesh_is_chosen_for_the_devices_and_waste_is_counted():
     assert choose_mesh(load_config("dalle_coco", ["mesh_shape=null"]), 32).shape == "data:32"
     assert choose_mesh(load_config("dalle_coco", ["mesh_shape=null"]), 256).shape == "data:128,model:2"
-    assert choose_mesh(load_config("dalle_12b", ["mesh_shape=null"]), 256).shape == "data:8,model:32"
+    assert choose_mesh(load_config("dalle_12b", ["mesh_shape=null"]), 256).shape == "data:256"
+    assert (
+        choose_mesh(load_config("dalle_12b", ["mesh_shape=null", "split_weights=false"]), 256).shape
+        == "data:8,model:32"
+    )
     wasteful = load_config("dalle_coco", ["mesh_shape=data:16,model:2", "layout=batch_dim:data"])
     assert "16 of 32 devices are wasted" in choose_mesh(wasteful, 32).warnings[0]
 

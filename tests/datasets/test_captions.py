@@ -236,6 +236,6 @@ def test_characters_that_a_tokenizer_loses_are_shown_and_a_caption_of_nothing_el
     assert built(listing, out, "--tokenizer", root / "letters.json", *LENIENT).keys() == {0, 1}
     assert skipped(out, "image", "reason") == [("c.png", "unknown characters")]
     assert "It loses 猫" in capsys.readouterr().err
-    config = SimpleNamespace(text_seq_len=20, image_grid=1)
+    config = SimpleNamespace(text_seq_len=20, text_vocab_size=6, grid=SimpleNamespace(area=1))
     prompts.sampler_features(config, Tokenizer.load(str(out)), ["a 狗"], Sampling())
     assert "cannot read them: 狗" in capsys.readouterr().err
