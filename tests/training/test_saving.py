@@ -7,6 +7,7 @@ import pytest
 import shapes
 
 from mesh_dalle.runs import bundle_writer, checkpoints
+from mesh_dalle.runtime import host_memory
 from mesh_dalle.training.loop import TrainingLoop
 
 STEPS = {"train_steps": 9, "steps_per_checkpoint": 4, "steps_per_eval": 4, "iterations": 1, "lr_decay_end": 9}
@@ -71,3 +72,17 @@ def test_a_host_without_room_for_a_copy_saves_while_the_devices_wait(command, mo
     monkeypatch.setattr(bundle_writer, "write", lambda *x: threads.add(threading.current_thread()) or write(*x))
     shapes.run(*command("run"))
     assert threads == {threading.current_thread()}
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [("0::/job/step", "job/memory.max"), ("5:cpu:/a\n4:memory:/docker/a", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_counts_against_the_free_memory(groups, file, tmp_path, monkeypatch):
+    for name, text in {"own": groups, "job/step/memory.max": "max", file: "1000"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_memory, "_OWN_GROUPS", tmp_path / "own")
+    assert host_memory.free_bytes() > 1000
+    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    assert host_memory.free_bytes() < 1000

@@ -43,9 +43,8 @@ class TrainingLoop:
         """To `train_steps`, in stretches that each end with a checkpoint and its evaluation."""
         try:
             return self._run_stretches(trainer, sheets)
-        except BaseException as error:
-            if self._processes.count == 1 or isinstance(error, Interrupted):  # other hosts may be in no state to finish
-                self._saves.finish()
+        except BaseException:
+            self._saves.finish_if_possible()
             raise
 
     def _run_stretches(self, trainer: Trainer, sheets: assessment.Sheets) -> StoredModel:
@@ -75,7 +74,8 @@ class TrainingLoop:
             self._stop.unsaved_work = False
         if self._saves.begun != self.step:
             raise Failure(f"Training ended at step {self.step:,} without saving it. {self._kept()}.")
-        self._check_logs()
+        if not self._saves.under_way:  # which sends them
+            self._check_logs()
         self._check_stop()
         if self.step < last_step:
             folder = self._data.train.folder
@@ -146,18 +146,15 @@ class TrainingLoop:
         return self.step < self.last_step and not self._halting
 
     def _check_logs(self) -> None:
-        if not self._saves.under_way:  # which sends them
-            self._logs.flush()
+        self._logs.flush()
         if self._logs.failure:
             raise Failure(f"{self._logs.failure}\n{self._kept()}.")
 
     def _kept(self) -> str:
-        if self._processes.count == 1:
-            self._saves.finish()
+        self._saves.finish_if_possible()
         return self._saves.kept
 
     def _diverged(self) -> Failure:
-        self._saves.finish()
         return Failure(
             f"Training diverged after step {self.step:,}: the loss or a gradient is not finite. {self._kept()}. "
             "Lower lr or raise warmup_steps; for a transformer, z_loss and qk_norm help too."

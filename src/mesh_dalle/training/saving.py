@@ -1,7 +1,7 @@
 """A run's saves. Where the engine can copy its state to the host, a thread writes that while training goes on."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from contextvars import copy_context
 
@@ -17,6 +17,8 @@ from mesh_dalle.runs.stored_model import StoredModel
 from mesh_dalle.runtime.console import warn
 from mesh_dalle.runtime.processes import Processes
 from mesh_dalle.training import run_setup
+
+_PATIENCE = 600  # seconds
 
 
 class Saves:
@@ -51,6 +53,12 @@ class Saves:
             error, self.under_way = self.under_way.exception(), None
             if error:
                 raise error
+
+    def finish_if_possible(self) -> None:
+        """After an error. The save may wait for a host whose own has failed, and which is waiting for this one."""
+        if self.under_way and not wait([self.under_way], _PATIENCE if self._processes.count > 1 else None).done:
+            self.under_way = None
+        self.finish()
 
     def _save(self, write: Callable[[Checkpoint], None], step: int, processes: Processes) -> None:
         folder = self._run.folder

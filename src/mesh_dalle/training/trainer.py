@@ -178,6 +178,8 @@ def train(
             processes.from_first(partial(confirm_new, folder))
             say("Trying one step of the new run before the old one is deleted.")
             training.try_a_step()
+            if check_devices:
+                check_devices(folder)
 
         claim = Claim(folder)
         processes.from_first(claim.make)  # only now, so that a mistaken command does not stop a trainer that is well
@@ -188,7 +190,7 @@ def train(
         elif latest and resumed and resumed.step < latest.step:
             processes.from_first(partial(cooldown.keep_cooled, latest, resumed.step))
         info = run_setup.prepare_folder(inputs, config.derived_keys or None, processes)
-        if check_devices and not resumed:
+        if check_devices and not resumed and not replacing:
             check_devices(folder)
         mesh = f"mesh {training.job.plan.shape}, layout {training.job.plan.layout or 'none'}"
         counts = " + ".join(f"{split.records:,}" for split in training.data().for_training)

@@ -190,6 +190,24 @@ def test_mistaken_flags_are_named(project, tmp_path, flags, message):
 
 
 @pytest.mark.slow
+def test_an_error_in_an_evaluation_does_not_cost_the_save_that_is_under_way(project, tmp_path, monkeypatch):
+    trouble = """
+import threading
+from mesh_dalle.runs import bundle_writer
+has_failed, write = threading.Event(), bundle_writer.write
+
+def fail(*_):
+    threading.Timer(3, has_failed.set).start()
+    raise MemoryError
+
+TrainingLoop._evaluate, bundle_writer.write = fail, lambda *given: has_failed.wait() and write(*given)
+"""
+    monkeypatch.setitem(globals(), "HOST", HOST.replace("\nsys.exit", f"{trouble}sys.exit"))
+    results = on_two_hosts(*project.command("vae", tmp_path / "run", steps_per_eval=2, eval_steps=1))
+    assert [result.status for result in results] == [1, 1] and checkpoints.steps_in(str(tmp_path / "run")) == [2]
+
+
+@pytest.mark.slow
 def test_doctor_tries_two_hosts_together(tmp_path):
     assert all(result.status == 2 and "--scratch" in result.err for result in on_two_hosts("doctor"))
     first, second = together("doctor", "--scratch", tmp_path)

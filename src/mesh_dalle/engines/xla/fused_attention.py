@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mesh_dalle.config.schema import Config, DalleConfig
-from mesh_dalle.engines.interface import Job
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -53,11 +52,10 @@ def kernel_for(platform: str, config: Config) -> Kernel | None:
     return KERNELS.get(platform) if is_of_use and (config.bf_16 or platform != "gpu") else None
 
 
-def check(kernel: Kernel, job: Job, device: jax.Device) -> None:
-    """Its result and gradients against plain attention's, for two examples of the job's shape."""
-    config = job.config
+def check(kernel: Kernel, config: Config, device: jax.Device) -> None:
+    """Its result and gradients against plain attention's, at the job's length and head size. The plain one is large."""
     assert isinstance(config, DalleConfig)
-    shape = 2, config.n_heads // job.plan.ways("heads"), config.sequence_length, config.n_embd // config.n_heads
+    shape = 2, 2, config.sequence_length, config.n_embd // config.n_heads
     noise = np.random.default_rng(0).standard_normal([4, *shape], np.float32)
     rounded = noise.astype(jnp.bfloat16 if config.bf_16 else np.float32)
 

@@ -61,7 +61,7 @@ def compiled_training(
 
     if kernel := fused_attention.kernel_for(mesh.devices.flat[0].platform, job.config):
         fused = cache(lambda: training(mesh, job, example, kernel))
-        is_sound = not processes or works(lambda: fused_attention.check(kernel, job, mesh.local_devices[0]))
+        is_sound = not processes or works(lambda: fused_attention.check(kernel, job.config, mesh.local_devices[0]))
         if is_sound and works(lambda: fused().compiled):
             say("Attention is fused.")
             return fused()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
-import psutil
 
 from mesh_dalle.engines.xla.hlo import Variable
 from mesh_dalle.engines.xla.program import DeviceArrays
@@ -15,6 +14,7 @@ from mesh_dalle.runs import bundle_writer
 from mesh_dalle.runs.bundle_reader import Region, index_of
 from mesh_dalle.runs.bundle_writer import Slice, role_of
 from mesh_dalle.runs.checkpoints import Checkpoint
+from mesh_dalle.runtime import host_memory
 from mesh_dalle.runtime.processes import ALONE, Processes
 
 _OF_FREE_MEMORY = 0.5  # on a host, that a copy of its share may take
@@ -102,7 +102,7 @@ class DeviceVariables:
 
     def copied(self) -> Callable[[Checkpoint], None] | None:
         share = sum(x.nbytes for x in self.arrays.values()) / self.processes.count
-        if self.processes.any(share > _OF_FREE_MEMORY * psutil.virtual_memory().available):
+        if self.processes.any(share > _OF_FREE_MEMORY * host_memory.free_bytes()):
             return None
         slices, processes = deque(self._own_slices()), self.processes.aside
         freeing = (slices.popleft() for _ in range(len(slices)))

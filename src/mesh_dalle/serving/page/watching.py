@@ -41,16 +41,18 @@ def add(studio: Studio, page: gr.Blocks) -> Any:
         steps = [f"{x}: step {max(y[-1][0] for y in own.values()):,}." for x, own in curves.items() if own]
         drawn = [f"Drawing with step {studio.loaded[name].model.step:,}."] if name in studio.loaded else []
         updates: Values = {metric: gr.update(choices=tags)}
+        curves_seen = {}  # a frame's repr leaves out most of its rows
         for stage, plot in plots.items():
             points = {split: curves.get(stage, {}).get(f"{split}/{wanted}", []) for split in _COLOURS}
             rows = [(step, x, split) for split, own in points.items() for step, x in own if math.isfinite(x)]
+            curves_seen[plot._id] = str(hash(tuple(rows)))
             updates[plot] = gr.update(value=pd.DataFrame(rows, columns=["step", "value", "split"]), visible=bool(rows))
         for kind, sheet in sheets.items():
             png = pictures.get(kind)
             file = png and str(files.save(f"{kind}.png", png, hashlib.sha256(png).hexdigest()))
             updates[sheet] = gr.update(value=file, visible=bool(file))
         # What has not changed is not sent, or it would flicker.
-        now = {part._id: repr(update) for part, update in updates.items()}
+        now = {part._id: repr(update) for part, update in updates.items()} | curves_seen
         updates = {part: update for part, update in updates.items() if now[part._id] != before.get(part._id)}
         return updates | {seen: now, status: parts.sentences([" ".join([*steps, *drawn]) or "Nothing is logged yet."])}
 
