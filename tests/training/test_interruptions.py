@@ -34,6 +34,8 @@ needs_pause, keep_only = TrainingLoop.needs_pause, checkpoints.keep_only
 
 def signalling_step(self, current):
     if moment == "step" and current == step:
+        if number == 9:  # so that the test knows which checkpoint is the last
+            self._saves.finish()
         os.kill(os.getpid(), number)
     return needs_pause(self, current)
 

@@ -186,7 +186,7 @@ def test_a_run_changes_engine_half_way(project, tmp_path, kind, first, second):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "with_the_split"),
-    [({"n_layers": 9, "positions": "rotary", **MICROBATCHES}, RECOMPUTE), ({"n_layers": 1, "bf_16": True}, {})],
+    [({"n_layers": 9, "positions": "rotary", **MICROBATCHES}, RECOMPUTE), ({"bf_16": True}, {})],
     ids=["in a loop", "gathered in bfloat16"],
 )
 def test_split_weights_train_as_whole_ones_do(keys, with_the_split, tmp_path):
