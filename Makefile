@@ -44,7 +44,7 @@ test-tf2.15:
 
 # The oldest that pyproject.toml accepts, ahead of the environment's own.
 test-old-jax: $(VENV)/installed-dev
-	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --no-deps --target .tools/old-jax jax==0.11.2 jaxlib==0.11.2
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --no-deps --target .tools/old-jax jax==0.11.2 jaxlib==0.11.2 scipy
 	PYTHONPATH=$(CURDIR)/.tools/old-jax $(BIN)/pytest $(IN_PARALLEL) tests/engines/xla -m "not slow"
 
 # Beam, img2dataset, the trackers, PyTorch, pretrained models from the Hugging Face Hub, and the libraries of their makers.

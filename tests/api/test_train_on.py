@@ -39,7 +39,7 @@ def test_a_folder_becomes_a_model_that_every_command_takes(project, tmp_path):
     source = shutil.copytree(project.source.parent, tmp_path / "photos")
     command = ["train", source, "--out", out := source / "model", "--minutes", 5, "--workers", 1, *TINY]
     said = shapes.run(*command, "--set", "vae.lr=0.004").err
-    assert "Pictures: colour, of 16 pixels" in said and "What would help most" in said and "warning" not in said
+    assert "Pictures: colour, of 16x16 pixels" in said and "What would help most" in said and "warning" not in said
     vae, dalle = (json.loads((out / f"{kind}.json").read_text()) for kind in ("vae", "dalle"))
     assert (vae["lr"], dalle["n_embd"]) == (0.004, 32) and dalle["lr"] != 0.004
     assert all(min(Image.open(out / f"{name}.png").size) > 400 for name in ("samples", "reconstructions"))

@@ -103,11 +103,12 @@ class _ExportedMesh(mtf.simd_mesh_impl.SimdMeshImpl):
 
 def _restore_collectives(module: hlo_pb2.HloModuleProto) -> None:
     instructions = [instruction for computation in module.computations for instruction in computation.instructions]
-    ids = itertools.count(max(part.id for part in (*instructions, *module.computations)) + 1)
+    ids = itertools.count(max(part.id for part in module.computations) + 1)
 
     @functools.cache
     def adder(element_type: int) -> int:
-        scalar, (x, y, total, own) = {"element_type": element_type, "layout": {}}, itertools.islice(ids, 4)
+        scalar, own = {"element_type": element_type, "layout": {}}, next(ids)
+        x, y, total = range(own << 32, (own << 32) + 3)  # an instruction's id begins with its computation's
         parts = [
             {"id": x, "name": f"x.{x}", "opcode": "parameter", "shape": scalar},
             {"id": y, "name": f"y.{y}", "opcode": "parameter", "shape": scalar, "parameter_number": 1},
