@@ -20,7 +20,7 @@ git -C repository -c user.name=test -c user.email=test@localhost commit --quiet 
 # Every install line in the docs resolves. Those with libtpu are left out, as it is from CI.
 wheel=$(echo dist/*.whl)
 grep -ohE "pip install [^\`|#]*" repository/README.md repository/docs/*.md repository/examples/*.ipynb |
-    grep -vE -e '--|-r |jax\[tpu\]' | sed -E 's/ *(&&.*)?$//; s/\$\(find [^)]*\)|[^ ]*mesh_dalle-[^ ]*/./' | sort -u |
+    sed -E 's/ *(&&.*)?$//; s/\$\(find [^)]*\)|[^ ]*mesh_dalle-[^ ]*/./' | grep -vE -e '--|-r |jax\[tpu\]' | sort -u |
     while read -r line; do
         xargs -n1 <<<"${line#pip install}" | sed -E "s|^\.|$wheel|" | "$uv" pip compile --quiet --python "${@: -1}" - >/dev/null
         echo "It resolves: $line"
