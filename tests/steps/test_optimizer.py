@@ -112,6 +112,7 @@ QUARTER = (1 + 0.5**0.5) / 2  # what is left of a cosine a quarter of the way th
         ("learning_rate", RATE, {0: 0.2, 4: 1, 9: 2, 10: 2, 35: 0.2 + 1.8 * QUARTER, 60: 1.1, 110: 0.2, 999: 0.2}),
         ("learning_rate", RATE | {"lr_decay": "linear"}, {10: 2, 35: 1.55, 60: 1.1, 110: 0.2, 999: 0.2}),
         ("learning_rate", RATE | {"lr_decay": "cooldown"}, {4: 1, 10: 2, 88: 2, 99: 1.1, 110: 0.2, 999: 0.2}),
+        ("learning_rate", RATE | {"lr_decay": "cooldown", "cooldown_fraction": 0.8}, {22: 2, 66: 1.1, 110: 0.2}),
         ("learning_rate", RATE | {"lr_decay": "none", "warmup_steps": 0}, {0: 2, 60: 2, 110: 2, 999: 2}),
         (
             "temperature",

@@ -25,7 +25,7 @@ def paced(project, tmp_path, fake_engine, monkeypatch):
 
     def config_for(steps):
         keys["train_steps"] = steps or keys["train_steps"]
-        return load_config(str(file), [f"train_steps={keys['train_steps']}"])
+        return load_config(str(file), [f"{key}={value}" for key, value in keys.items()])
 
     def show(run):
         clock.now += PAUSE
@@ -37,7 +37,7 @@ def paced(project, tmp_path, fake_engine, monkeypatch):
     monkeypatch.setattr(fake, "_sums", timed_sums)
     for module in (pacing, reporting):
         monkeypatch.setattr(module, "time", clock)
-    clock.until = until
+    clock.until, clock.keys = until, keys
     return clock
 
 
@@ -50,8 +50,17 @@ def test_it_cools_down_by_the_deadline_whatever_it_guessed_and_though_the_speed_
     assert paced.shown[0] <= 60 and len(paced.shown) >= 3
 
 
-@pytest.mark.parametrize("more", [30, 300])
-def test_the_same_deadline_trains_nothing_and_a_later_one_trains_further(paced, more):
+@pytest.mark.parametrize("guess", [0.25, 1.2, 4])
+def test_a_long_cooldown_is_whole_and_ends_on_time(paced, guess):
+    paced.keys["cooldown_fraction"] = 0.75
+    run = paced.until(400, guess)
+    assert run.config.cooldown_start == run.step // 4 and run.step // 4 in checkpoints.steps_in(run.folder)
+    assert 380 <= paced.now <= 410
+
+
+@pytest.mark.parametrize(("more", "fraction"), [(30, 0.2), (300, 0.2), (300, 0.75)])
+def test_the_same_deadline_trains_nothing_and_a_later_one_trains_further(paced, more, fraction):
+    paced.keys["cooldown_fraction"] = fraction
     steps, ended = paced.until(200).step, paced.now
     assert (paced.until(210).step, paced.now) == (steps, ended)
     assert paced.until(200 + more, has_more_time=True).step > steps + more / 2

@@ -119,8 +119,9 @@ class CommonKeys(Strict):
     optimizer: Literal["adam", "muon", "adafactor"] = "adam"
     # The peak learning rate. Adafactor's is relative to each weight's size (default: 0.0005, or 0.01 for Adafactor).
     lr: Positive = Field(default_factory=lambda keys: 1e-2 if keys["optimizer"] == "adafactor" else 5e-4)
-    # How the learning rate falls after the warm-up. `cooldown` holds it, and lets it fall over the last fifth.
+    # How the learning rate falls after the warm-up. `cooldown` holds it, and lets it fall linearly at the end.
     lr_decay: Literal["cosine", "linear", "cooldown", "none"] = "cosine"
+    cooldown_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2  # The share of the steps that a cooldown takes.
     # The step at which the decay ends (default: `train_steps`).
     lr_decay_end: Size = Field(default_factory=lambda keys: keys.get("train_steps", 1))
     lr_final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1  # The share of `lr` at which the decay ends.
@@ -162,7 +163,11 @@ class CommonKeys(Strict):
     @property
     def cooldown_start(self) -> int:
         """The steps that are done before a cooldown, or 0 if there is none."""
-        return self.lr_decay_end * 4 // 5 if self.lr_decay == "cooldown" else 0
+        return self.held_steps(self.lr_decay_end) if self.lr_decay == "cooldown" else 0
+
+    def held_steps(self, steps: int) -> int:
+        """Those before the cooldown, in a run of that many."""
+        return int(round(steps * (1 - self.cooldown_fraction), 3))
 
     def to_json(self) -> dict[str, Any]:
         """An `n_channels` that was not typed is left for the dataset to decide."""

@@ -162,6 +162,7 @@ def dalle(data: DataFacts, flops: float, devices: int) -> Keys:
     if data.pictures < BY_HEART:
         rate = 0.012 * min(1, 2000 / _steps(keys, data, flops)) ** 0.25
         noise = {"caption_noise": 0.7, "weight_decay": 0.1}
+        keys["cooldown_fraction"] = 0.75  # recall is exact only after many steps at a low rate
         if epochs < _EPOCHS_FOR_TWO_ORDERS:
             noise["infill"] = 0
     elif epochs > 10:  # enough to recall the pictures, and then to be lost at the first token that is new

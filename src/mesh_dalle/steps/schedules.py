@@ -8,7 +8,7 @@ from mesh_dalle.config.schema import Config, VaeConfig
 from mesh_dalle.runtime.compat import cpu_session, tf
 
 _KEYS = (
-    *("lr", "warmup_steps", "lr_decay", "lr_decay_end", "lr_final_fraction"),
+    *("lr", "warmup_steps", "lr_decay", "cooldown_fraction", "lr_decay_end", "lr_final_fraction"),
     *("temp_start", "temp", "temp_anneal_steps", "temp_schedule"),
 )
 

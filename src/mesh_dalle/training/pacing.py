@@ -26,17 +26,20 @@ _LEAST_STRETCH = 90  # seconds
 
 def steps_for(run: StoredModel | None, affordable: int, *, has_more_time: bool) -> int | None:
     """The `train_steps` that `affordable` more steps lead to, or None if the run keeps those that it has."""
-    step, start = (run.step, run.config.cooldown_start) if run else (0, 0)
+    if not run:
+        return max(affordable, 1)
+    step, start = run.step, run.config.cooldown_start
+    whole = math.ceil(round(step / (1 - run.config.cooldown_fraction), 3)) - step  # a cooldown that starts here
     if step <= start:
         # A whole cooldown is worth a few steps over the time. However late it is, it gets a short one.
-        return step + max(affordable, math.ceil(step / 4) if affordable >= step / 5 else step // 10, 1)
-    if not run or not has_more_time:
+        return step + max(affordable, whole if affordable >= whole - step / 20 else step // 10, 1)
+    if not has_more_time:
         return None
     if start not in checkpoints.steps_in(run.folder):
         return step + affordable
-    if (start + affordable) * 4 // 5 >= step:  # the trainer goes back to before the cooldown
+    if run.config.held_steps(start + affordable) >= step:  # the trainer goes back to before the cooldown
         return start + affordable
-    return max(step, min(step + affordable, step * 5 // 4 - 1))
+    return step + max(0, min(affordable, whole - 1))
 
 
 @dataclass
