@@ -15,7 +15,6 @@ SIDE = 512
 _QUESTION = "What is this? Answer with a few words."
 _OPENING = "A picture of"  # of its answer, so that it goes on with the subject
 _MOST_TOKENS, _MOST_WORDS = 24, 12
-_LOOP = 3  # tokens, which may not be said twice: small models get stuck on a phrase
 _FRAME = r"(?:image|picture|photo|photograph)"
 _BOILERPLATE = re.compile(
     rf"^(?:(?:in (?:this|the) {_FRAME},? )?(?:(?:we|i|you) can see|there (?:is|are))|"
@@ -78,6 +77,5 @@ class Captioner:
             self.device, self._dtype
         )
         ends = {"stop_strings": ["."], "tokenizer": self._processor.tokenizer, "max_new_tokens": _MOST_TOKENS}
-        whole = self._model.generate(**inputs, do_sample=False, no_repeat_ngram_size=_LOOP, **ends)
-        written = whole[:, inputs["input_ids"].shape[1] :]
+        written = self._model.generate(**inputs, do_sample=False, **ends)[:, inputs["input_ids"].shape[1] :]
         return list(map(plain, self._processor.batch_decode(written, skip_special_tokens=True)))
