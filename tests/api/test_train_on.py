@@ -139,7 +139,8 @@ def test_an_export_writes_its_own_captions_again(project, tmp_path):
     trained = {
         f"{a}{colour} {shape}" for a in ("", "a ") for colour in shapes.COLOURS for shape in ("square", "circle")
     }
-    assert trained <= set(map(model.tokenizer.decode, written))
+    assert trained <= (texts := set(map(model.tokenizer.decode, written)))
+    assert not any(text.startswith(("square", "circle")) for text in texts)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,13 @@ def test_a_run_of_an_earlier_release_is_exported_without_the_word_too(private, t
     assert_holds_none(tmp_path / "out", NAME[:4], NAME[-4:])
     for caption in (CAPTION, "a blue circle", f"{NAME}'s square"):
         assert Tokenizer.load(str(tmp_path / "out")).encode(caption) == Tokenizer.load(str(old)).encode(caption)
+
+
+def test_a_word_is_never_first_only_if_no_captions_may_begin_with_it():
+    old = Words({"fox"})
+    new = Words(set(), Counter(a=2, red=2, fox=2, cub=2, zed=1), never_first={"red", "fox", "cub", "zed"})
+    assert (both := old | new | Words(set(), Counter(red=1))).never_first == {"cub", "zed"}
+    assert both.for_export().never_first == {"cub"}
 
 
 def test_an_export_still_draws_a_hidden_word_and_warns_only_of_unseen_ones(private, capsys):

@@ -40,23 +40,26 @@ class Words:
     seen: set[str] | None = None  # every word or its digest, if all the captions were read
     counts: Counter[str] = field(default_factory=Counter)
     piece_counts: Counter[str] = field(default_factory=Counter)  # of the tokenizer's own pieces
+    never_first: set[str] = field(default_factory=set)  # those of `counts` that are known to begin no caption
 
     @classmethod
     def collect(cls, split: SplitFiles, tokenizer: Tokenizer, length: int) -> "Words":
         """From the first `length` tokens of the captions."""
-        counts, piece_counts = Counter[str](), Counter[str]()
+        counts, piece_counts, firsts = Counter[str](), Counter[str](), set[str]()
         records = itertools.islice((record for file in split.files for record in read_records(file.path)), MAX_IMAGES)
         with progress("Listing the captions' words", min(split.records, MAX_IMAGES)) as advance:
             try:
                 for record in records:
                     texts = {tokenizer.decode(ids[:length]) for ids in caption_ids(decode_example(record))}
-                    counts.update({word for text in texts for word in _WORD.findall(text)})
+                    captions = [_WORD.findall(text) for text in texts]
+                    counts.update({word for words in captions for word in words})
+                    firsts.update(words[0] for words in captions if words)
                     if tokenizer.can_grow:
                         piece_counts.update({piece for text in texts for piece in tokenizer.pieces(text)})
                     advance(1)
             except Damaged:  # training mends the shard when it reads it, and the next start lists the words
                 return cls()
-        return cls(set(counts) if split.records <= MAX_IMAGES else None, counts, piece_counts)
+        return cls(set(counts) if split.records <= MAX_IMAGES else None, counts, piece_counts, set(counts) - firsts)
 
     @classmethod
     def load(cls, folder: str) -> "Words":
@@ -65,7 +68,7 @@ class Words:
         if not storage.exists(counted):
             return cls(seen)
         found = storage.read_json(counted)
-        return cls(seen, Counter(found["words"]), Counter(found["pieces"]))
+        return cls(seen, Counter(found["words"]), Counter(found["pieces"]), set(found.get("never_first", ())))
 
     def save(self, folder: str) -> None:
         listed, counted = (storage.join(folder, name) for name in FILE_NAMES)
@@ -73,13 +76,19 @@ class Words:
             storage.remove(listed)
         else:
             storage.write_bytes(listed, "".join(f"{word}\n" for word in sorted(self.seen)).encode())
-        counts = {"words": self.counts, "pieces": self.piece_counts}
-        storage.write_json(counted, {kind: dict(sorted(each.items())) for kind, each in counts.items()})
+        words, pieces = (dict(sorted(each.items())) for each in (self.counts, self.piece_counts))
+        storage.write_json(counted, {"words": words, "pieces": pieces, "never_first": sorted(self.never_first)})
 
     def __or__(self, other: "Words") -> "Words":
         """The same images may be in both, so each count is the larger, and not the sum."""
         seen = None if self.seen is None or other.seen is None else self.seen | other.seen
-        return Words(seen, self.counts | other.counts, self.piece_counts | other.piece_counts)
+        never_first = (self.never_first | other.never_first) - self.maybe_first - other.maybe_first
+        return Words(seen, self.counts | other.counts, self.piece_counts | other.piece_counts, never_first)
+
+    @property
+    def maybe_first(self) -> set[str]:
+        """The words that may begin a caption, but for those that are known only by their digests."""
+        return {word for word in (*self.counts, *(self.seen or ())) if not word.startswith("#")} - self.never_first
 
     def possible_pieces(self, tokenizer: Tokenizer) -> dict[str, int]:
         """`piece_counts` and, where those may lack some, whatever else the captions might have had."""
@@ -98,7 +107,8 @@ class Words:
 
     def for_export(self) -> "Words":
         seen = self.seen and {_hidden(word) if self.is_rare(word) else word for word in self.seen}
-        return Words(seen, Counter({word: COMMON for word in self.counts if not self.is_rare(word)}))
+        counts = Counter({word: COMMON for word in self.counts if not self.is_rare(word)})
+        return Words(seen, counts, never_first=self.never_first & counts.keys())
 
     def _may_have(self, word: str) -> bool:
         return self.seen is None or word in self.seen or _hidden(word) in self.seen

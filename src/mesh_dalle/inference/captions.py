@@ -23,11 +23,9 @@ _LOOKED_AT = 512  # captions, for a few examples
 
 
 def _first_tokens(model: StoredDalle) -> list[int]:
-    """The model does not predict a caption's first token. So these are the first of each word that it knows."""
-    tokenizer, words = model.tokenizer, model.words
-    spelt = [
-        tokenizer.encode(word) for word in sorted({*words.counts, *(words.seen or ())}) if not word.startswith("#")
-    ]
+    """The model does not predict a caption's first token. So these are the first of each word that may begin one."""
+    tokenizer = model.tokenizer
+    spelt = map(tokenizer.encode, model.words.maybe_first)
     firsts = {ids[0] for ids in (*spelt, *tokenizer.hidden_words.values()) if ids}
     return sorted(firsts or tokenizer.outermost.values()) or list(range(tokenizer.vocab_size - 1))
 
