@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / ".tools" / "peer"
 _PYTHON = "3.11"  # fixed like its packages, whichever stack is being measured
 _PACKAGES = ["torch==2.13.0", "numpy==2.4.6", "einops==0.8.2", "rotary-embedding-torch==0.9.2"]
-_PACKAGES += ["x-transformers==2.31.10", "vector-quantize-pytorch==1.32.0", "pillow"]
+_PACKAGES += ["x-transformers==2.31.10", "vector-quantize-pytorch==1.32.0", "pillow==13.0.0"]
 # Their own requirements are for pretrained VAEs and data loaders, which the benchmarks do not use.
 _WITHOUT_REQUIREMENTS = ["dalle-pytorch==1.6.6", "axial_positional_embedding==0.2.1"]
 
